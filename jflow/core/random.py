@@ -41,7 +41,7 @@ class Generator:
 
     def seed(self) -> int:
         """Start again from an unpredictable seed, and return it."""
-        self._state = RandomState()
+        self._state.reset(RandomState().seed)
         return self._state.seed
 
     def initial_seed(self) -> int:

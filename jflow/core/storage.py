@@ -13,7 +13,7 @@ from jflow.engine import transfers
 from jflow.engine.binding import OpCall, Static, binder
 from jflow.engine.devices import CPU, SMALL_TRANSFER
 from jflow.engine.recording import record, replace
-from jflow.engine.scope import lock
+from jflow.engine.scope import lock, threads
 from jflow.engine.values import Numbers, Spec, Value
 from jflow.ops import views
 
@@ -41,6 +41,9 @@ class Storage:
     def read(self, layout: Layout | None, *, on_host: bool = True) -> Value:
         """The elements in `layout`, or all. Without `on_host`, a view is recorded wherever its data is."""
         with lock:
+            capture = threads.scope.capture
+            if capture is not None and self in capture.windows:
+                return capture.read_window(self, layout)
             if self.memory is not None:
                 if layout is not None or self.is_shared():
                     return Value.from_host(_strided(self.memory, layout), borrowed=True)
@@ -48,7 +51,7 @@ class Storage:
             value = self.value
             if layout is None:
                 return value
-            if on_host and value.host is not None and self.spec.device is CPU:
+            if on_host and self.spec.device is CPU and transfers.is_on_host(value):
                 return Value.from_host(self._host_view(value, layout))
             call, starts = view_call(self.spec, layout)
             return record(call, [value], starts)[0]
@@ -75,7 +78,9 @@ class Storage:
         """Put `value`, which nothing else has written, in place of the elements in `layout`, or of all."""
         with lock:
             if layout is not None or self.memory is not None:
-                if self.is_shared() or (layout is not None and value.host is not None and self.is_on_host()):
+                self.leave_window()
+                in_numpy = layout is not None and transfers.is_on_host(value) and self.is_on_host()
+                if in_numpy or self.is_shared():
                     source = transfers.peek(value)
                     self.writable(layout)[...] = source
                     return
@@ -87,11 +92,19 @@ class Storage:
             self.value = value
 
     def is_on_host(self) -> bool:
-        return self.memory is not None or (self.spec.device is CPU and self.value.host is not None)
+        return self.memory is not None or (self.spec.device is CPU and transfers.is_on_host(self.value))
+
+    def leave_window(self) -> None:
+        """A capture that takes only what is read from this storage as its input cannot follow other uses."""
+        capture = threads.scope.capture
+        if capture is not None and self in capture.windows:
+            capture.needs_whole_storages = not self.is_shared()
+            capture.abandon("writes to, or hands out, memory that NumPy shares")
 
     def writable(self, layout: Layout | None) -> Any:
         """The elements in `layout`, as a NumPy array through which they can be changed."""
         with lock:
+            self.leave_window()
             if self.memory is None:
                 self.memory = np.array(transfers.peek(self.value), order="C")
                 self.value = None
@@ -104,6 +117,7 @@ class Storage:
     def share(self, layout: Layout | None) -> Any:
         """The elements in `layout`, as a NumPy array that shares them for as long as it lives."""
         with lock:
+            self.leave_window()
             loan = self._is_shared() if self._is_shared else None
             if loan is True:
                 return _strided(self.memory, layout)

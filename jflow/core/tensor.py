@@ -160,6 +160,7 @@ class Tensor(Methods):
         return axis(dim, ndim)
 
     def storage_offset(self) -> int:
+        self._storage.leave_window()
         return self._geometry.offset
 
     def dim(self) -> int:

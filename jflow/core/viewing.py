@@ -53,6 +53,8 @@ def parts_of(
 
 
 class _Parts(Node):
+    is_pure = True
+
     def __init__(self, spec: Spec, edge: Edge, dim: int, layouts: list[Layout]) -> None:
         super().__init__([edge], len(layouts))
         self.spec, self.dim, self.layouts = spec, dim, layouts

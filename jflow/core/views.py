@@ -265,7 +265,8 @@ def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
     """Any view of the tensor's storage."""
-    offset = input.storage_offset() if storage_offset is None else storage_offset
+    own = input.storage_offset()
+    offset = own if storage_offset is None else storage_offset
     layout, count = Layout(integers([size]), integers([stride]), offset), input._storage.spec.size
     if (
         len(size) != len(stride)

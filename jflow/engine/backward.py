@@ -25,7 +25,7 @@ def run_backward(
     """Send gradients back from `roots`: into the leaves or, given `targets`, into the result."""
     scope = threads.scope
     outer = threads.grad_enabled, scope.in_module, scope.input_bytes
-    walk = _Walk(targets, create_graph, retain)
+    walk = Walk(targets, create_graph, retain)
     try:
         # Hooks and custom functions may call modules. That is no new batch, and no new forward pass.
         threads.grad_enabled, scope.in_module, scope.after_backward = create_graph, True, False
@@ -38,7 +38,7 @@ def run_backward(
     return walk.found
 
 
-class _Walk:
+class Walk:
     def __init__(self, targets: Sequence[Edge] | None, create_graph: bool, retain: bool) -> None:
         self.targets = None if targets is None else set(targets)
         self.create_graph, self.retain = create_graph, retain
@@ -53,8 +53,11 @@ class _Walk:
             self.useful = _leading_to({node for node, _ in self.targets}, [edge[0] for edge, _ in roots])
         self.send(roots)
         queue, create_graph, retain = self.queue, self.create_graph, self.retain
+        capture = threads.scope.capture
         while queue:
             node = heappop(queue)[1]
+            if capture is not None:
+                capture.walked.append(node)
             grads = self.waiting.pop(node)
             if node.hooks or node.observers:
                 _run_hooks(node, grads)

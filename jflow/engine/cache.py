@@ -33,7 +33,7 @@ class Entry:
         self.site.see(self.program)
         self.sightings += 1
         if self.variants or self.site.credit > 0 or self.sightings >= sites.SIGHTINGS:
-            return [0, len(self.program.steps)]
+            return [0, len(self.program.calls)]
         return self.site.cuts(self.program, self.reason)
 
     def variant(self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int]) -> Variant:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class Call:
     """Calls are interned by whoever makes them, and compare by identity."""
 
+    size = 1  # how many steps of a program it stands for
+
     def __init__(
         self,
         name: str,

@@ -167,7 +167,7 @@ class Job:
         """The outputs of the step to blame for a shortage of memory."""
         program = self.program
         needed = program.needed(self._wanted(program.results), set(), skipped)
-        computed = [slot for slot in program.results if slot in needed and slot not in skipped]
+        computed = needed.difference(program.inputs, skipped)
         if not computed:
             raise error
         largest = max(computed, key=lambda slot: program.specs[slot].nbytes)
@@ -176,7 +176,7 @@ class Job:
     def _skip(self, failed: frozenset[int], cause: str) -> frozenset[int]:
         """Leave out what depends on `failed`. Storages keep their old values, and other results are lost."""
         skipped, lost = self.program.damage(failed, self.missing)
-        for slot in lost:
+        for slot in lost.intersection(range(self.program.width)):
             self.operands[slot].lose(cause)
             self.references[slot] = UNREACHABLE
         return skipped

@@ -95,7 +95,8 @@ class Stream:
                 for step in program.steps[first if launch is culprit else 0 :]:
                     failed += [slot for slot in step.outputs if step.call.checks or slot in program.replaced]
                 now_spoilt, now_lost = program.damage(failed, [s for s in program.inputs if ids[s] in lost])
-                spoilt.update(ids[slot] for slot in now_spoilt)
+                now_lost.intersection_update(range(program.width))
+                spoilt.update(ids[slot] for slot in now_spoilt if slot < program.width)
                 lost.update(ids[slot] for slot in now_lost)
                 _lose([launch.slots[slot] for slot in now_lost], cause)
                 self.launches.remove(launch)

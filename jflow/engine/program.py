@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -40,31 +41,44 @@ class Program:
     def __init__(self, wiring: Wiring) -> None:
         calls, uses = wiring
         slots = map(dict(zip(dict.fromkeys(uses), count())).__getitem__, uses)
-        self.device = calls[0].device
+        self.calls, self.device = calls, calls[0].device
+        self.width = len(set(uses))  # the slots from here on lie inside regions, and no value stands in them
         self.steps: list[Step] = []
-        self.specs: dict[int, Spec] = {}
-        self.number_types: dict[int, tuple[type, ...]] = {}
+        self.replaced: dict[int, int] = {}
+        inner_slots = count(self.width)
         for call in calls:
-            inputs = tuple(islice(slots, len(call.inputs)))
-            numbers = next(slots) if call.numbers else None
-            outputs = tuple(islice(slots, len(call.outputs)))
-            self.steps.append(Step(call, inputs, numbers, outputs))
+            if isinstance(call, Region):
+                self._inline(call, slots, inner_slots)
+            else:
+                inputs = tuple(islice(slots, len(call.inputs)))
+                numbers = next(slots) if call.numbers else None
+                self.steps.append(Step(call, inputs, numbers, tuple(islice(slots, len(call.outputs)))))
+        self.specs: dict[int, Spec] = {}
+        for call, inputs, _, outputs in self.steps:
             self.specs.update(zip(inputs + outputs, call.inputs + call.outputs))
-            if numbers is not None:
-                self.number_types[numbers] = call.numbers
-        self.results = [slot for step in self.steps for slot in step.outputs]
-        # A value can fall back only to one that exists before it. Slots are numbered in order of use.
-        made = set(self.results)
-        writes = zip(slots, slots)
-        self.replaced = {new: old for new, old in writes if new in made and (old < new or old not in made)}
+        self.number_types = {s.numbers: s.call.numbers for s in self.steps if s.numbers is not None}
+        # A value can fall back only to one that exists before it.
+        made = dict(zip((slot for step in self.steps for slot in step.outputs), count()))
+        self.replaced |= {new: old for new, old in zip(slots, slots) if made.get(old, -1) < made.get(new, -1)}
         self.specs.update({old: self.specs[new] for new, old in self.replaced.items()})
-        self.inputs = sorted(self.specs.keys() - self.results)
-        self.checks = any(call.checks for call in calls)
+        self.results = [slot for slot in made if slot < self.width]
+        self.inputs = sorted(self.specs.keys() - made.keys())
+        self.checks = any(step.call.checks for step in self.steps)
         # For each dtype, the slot and position of the numbers that travel in its host array.
         self.packing: dict[Any, list[tuple[int, int]]] = {}
         for slot, types in self.number_types.items():
             for position, number in enumerate(types):
                 self.packing.setdefault(_PACKED_AS[number], []).append((slot, position))
+
+    def _inline(self, region: Region, slots: Iterator[int], inner_slots: Iterator[int]) -> None:
+        renamed = defaultdict(inner_slots.__next__, zip(region.slots, slots))
+        rename = renamed.__getitem__
+        for call, inputs, numbers, outputs in region.program.steps:
+            own_numbers = None if numbers is None else rename(numbers)
+            self.steps.append(
+                Step(call, tuple(map(rename, inputs)), own_numbers, tuple(map(rename, outputs)))
+            )
+        self.replaced |= {rename(new): rename(old) for new, old in region.program.replaced.items()}
 
     def pack(self, operands: Sequence[Any]) -> list[Any]:
         return [
@@ -137,3 +151,18 @@ class Program:
                     lax.select(fault[0] == 0, result, arrays[self.replaced[slot]]) if guard else result
                 )
         return fault
+
+
+class Region(Call):
+    """A whole program as one node, which another program takes in step by step.
+
+    Its operands are its inputs, all its numbers, and the results in `outputs`.
+    """
+
+    def __init__(self, program: Program, outputs: Sequence[int]) -> None:
+        inputs = [program.specs[slot] for slot in program.inputs]
+        super().__init__("compiled", program.device, inputs, (), program.calls[0].settings)
+        self.program, self.size = program, len(program.steps)
+        self.slots = (*program.inputs, *program.number_types, *outputs)
+        self.outputs = tuple(program.specs[slot] for slot in outputs)
+        self.entry: Any = None  # in the cache, once it has run alone

@@ -6,7 +6,7 @@ import hashlib
 import secrets
 import struct
 
-from jflow.engine.scope import lock
+from jflow.engine.scope import lock, threads
 
 
 class RandomState:
@@ -16,10 +16,12 @@ class RandomState:
     def reset(self, seed: int, draws: int = 0) -> None:
         if not -(2**63) <= seed < 2**64:
             raise RuntimeError(f"a seed must fit in 64 bits, but it is {seed}")
+        _note("seeds a generator")
         with lock:
             self.seed, self.draws = seed % 2**64, draws
 
     def to_bytes(self) -> bytes:
+        _note("reads a generator's state")
         return struct.pack("<QQ", self.seed, self.draws)
 
     def load_bytes(self, state: bytes) -> None:
@@ -27,7 +29,16 @@ class RandomState:
 
     def next_key(self) -> tuple[int, int]:
         """Two signed 32-bit words, unrelated to those of any other seed or draw."""
+        capture = threads.scope.capture
+        return self._draw() if capture is None else capture.live(self, RandomState._draw)
+
+    def _draw(self) -> tuple[int, int]:
         with lock:
-            state = self.to_bytes()
+            state = struct.pack("<QQ", self.seed, self.draws)
             self.draws += 1
         return struct.unpack("<ii", hashlib.blake2s(state, digest_size=8).digest())
+
+
+def _note(deed: str) -> None:
+    if (capture := threads.scope.capture) is not None:
+        capture.refuse(deed)

@@ -12,12 +12,15 @@ from jflow.engine.graph import Graph
 from jflow.engine.scope import lock, threads
 from jflow.engine.values import Numbers, Value
 
-_serials = count()
+serials = count()
 _new = object.__new__
 
 
 def evaluate(call: Call, values: list[Value], numbers: Numbers | None) -> list[Value]:
     """Run `call` at once if it is small host work, and otherwise record it."""
+    capture = threads.scope.capture
+    if capture is not None and not capture.is_fixed(values, numbers or ()):
+        return record(call, values, numbers)
     if call.joins_many and all(value.graph is None for value in values):
         joined = call.run_on_host([Value.from_host(transfers.peek(value)) for value in values], numbers or ())
         return [transfers.upload(value.host, call.device) for value in joined]
@@ -38,6 +41,8 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
     call.outputs  # noqa: B018 - a bad call raises here, before anything is changed
     scope = threads.scope
     with lock:
+        if scope.capture is not None:
+            return scope.capture.record(call, values, numbers)
         if scope.node_count >= scope.node_limit or scope.input_bytes > schedule.INPUT_LIMIT:
             schedule.relieve(scope)
         graph = None
@@ -46,6 +51,8 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
             if source is None:
                 if value.unseen:
                     value.check()
+                    if value.graph is not None:  # it was pending in another thread's capture
+                        return record(call, values, numbers)
                     value.snapshot().unseen = False
                     scope.input_bytes += value.spec.nbytes
             elif source is not graph:
@@ -60,7 +67,7 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
             output.spec, output.graph, output.array = spec, graph, None
             outputs.append(output)
         operands: list[Any] = [*values, numbers, *outputs] if numbers else values + outputs
-        graph.add((next(_serials), call, operands), scope)
+        graph.add((next(serials), call, operands), scope)
         if call.updated:
             graph.root().writes.update(
                 zip(outputs[-len(call.updated) :], map(values.__getitem__, call.updated))
@@ -77,7 +84,9 @@ def replace(old: Value, new: Value) -> None:
     The caller holds the lock.
     """
     graph = new.graph
-    if graph is not None and old.error is None:
+    if new.capture is not None and old.error is None:
+        new.capture.writes[new] = old
+    elif graph is not None and old.error is None and old.capture is None:
         if old.graph is not graph or graph.merged_into is not None:
             graph = graph.merge(old.graph or graph)
         graph.writes[new] = old

@@ -32,6 +32,7 @@ def run_pending() -> None:
 
 def synchronize() -> None:
     """Run every thread's pending work, and wait for it."""
+    leave_capture("waits for the device")
     with lock:
         for scope in list(scopes):
             if scope is threads.scope or not scope.traced:
@@ -39,9 +40,20 @@ def synchronize() -> None:
     launches.wait_for_all()
 
 
+def leave_capture(deed: str) -> None:
+    """For what a replay could not do again. `deed` completes "the function ..."."""
+    if (capture := threads.scope.capture) is not None:
+        capture.abandon(deed)
+
+
 def _run_scope(scope: Scope) -> None:
     with lock:
-        scope.restart()
+        if scope.capture is not None and scope is threads.scope:
+            scope.restart()
+            scope.capture.cut()
+            return
+        if scope.capture is None:
+            scope.restart()
         if scope.graphs:
             # Side work stays out of the step's key. It goes first, as it may read what the step donates.
             step = max(scope.graphs, key=lambda graph: len(graph.nodes))
@@ -68,6 +80,9 @@ def _run(graphs: list[Graph]) -> None:
 def end_backward(gradients: Iterable[Value]) -> None:
     """Note a finished backward pass. It waits for the optimizer, unless a new forward pass comes first."""
     with lock:
+        if threads.scope.capture is not None:
+            threads.scope.capture.is_step = threads.scope.after_backward = True
+            return
         for graph in {value.graph for value in gradients}:
             if graph is not None:
                 graph.root().differentiated = threads.scope.after_backward = True
@@ -78,7 +93,10 @@ def begin_forward() -> None:
     scope = threads.scope
     with lock:
         scope.after_backward = False
-        _run(_merged([graph for graph in scope.graphs if graph.differentiated]))
+        if scope.capture is not None:
+            scope.capture.cut()
+        else:
+            _run(_merged([graph for graph in scope.graphs if graph.differentiated]))
 
 
 def enter_module(module: object, training: bool) -> None:
@@ -97,12 +115,17 @@ def relieve(scope: Scope) -> None:
         scope.input_bytes = _bytes_held_only_by(scope)
         if scope.input_bytes > INPUT_LIMIT:
             return _run_scope(scope)
-    scope.node_count = sum(len(graph.nodes) for graph in scope.graphs)
+    nodes = [node for graph in scope.graphs for node in graph.nodes]
+    scope.node_count = sum(call.size for _, call, _ in nodes)
     if scope.node_count >= scope.node_limit == NODE_LIMIT:
-        period = _period([node[1] for node in sorted(n for graph in scope.graphs for n in graph.nodes)])
-        scope.node_limit += -NODE_LIMIT % period
+        scope.node_limit = chunk_size([call for _, call, _ in sorted(nodes)])
     if scope.node_count >= scope.node_limit:
         _run_scope(scope)
+
+
+def chunk_size(calls: Sequence[Call]) -> int:
+    """How many nodes to run at a time: the limit, rounded up to whole turns of the loop in `calls`."""
+    return NODE_LIMIT + -NODE_LIMIT % _period(calls)
 
 
 def _period(calls: Sequence[Call]) -> int:
@@ -132,6 +155,7 @@ def _bytes_held_only_by(scope: Scope) -> int:
 @contextmanager
 def traced_scope() -> Iterator[None]:
     """A scope for the inside of a JAX transform. Its work joins the caller's trace before it exits."""
+    leave_capture("enters a JAX transform")
     outer = threads.scope
     _run_scope(outer)
     threads.scope = inner = Scope(traced=True)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import threading
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from jflow.engine.graph import Graph
+
+if TYPE_CHECKING:
+    from jflow.engine.capture import Capture
 
 NODE_LIMIT = 2048
 
@@ -17,6 +21,7 @@ class Scope:
     def __init__(self, *, traced: bool = False) -> None:
         self.traced = traced  # it lies inside a JAX transform, so values may hold tracers
         self.graphs: dict[Graph, None] = {}
+        self.capture: Capture | None = None  # while there is one, new work goes there and not into graphs
         self.in_module = False
         self.error: Exception | None = None  # what one of its launches reported, until it is raised
         self.restart()
@@ -37,6 +42,7 @@ class Threads(threading.local):
     def __init__(self) -> None:
         self.scope = Scope()
         self.grad_enabled = True
+        self.autocast: Any = None
 
 
 scopes: WeakSet[Scope] = WeakSet()

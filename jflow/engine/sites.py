@@ -56,8 +56,8 @@ class Site:
         A call that comes round again begins the next turn of a loop. Calls that the other recent programs
         lack have shapes that vary, and are kept apart from those that stay.
         """
-        steady = {step.call for other in self.recent if other is not program for step in other.steps}
-        calls = [step.call for step in program.steps]
+        steady = {call for other in self.recent if other is not program for call in other.calls}
+        calls = program.calls
         cuts = [0]
         piece: set[Any] = set()
         for position, call in enumerate(calls):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 from jflow.engine import transfers
 from jflow.engine.calls import Call
@@ -20,7 +20,7 @@ Edge = tuple["Node", int]  # a node and one of its outputs
 Tracked = tuple[Value, Edge | None]  # a gradient, which under `create_graph` has a history of its own
 Hook = Callable[[Tracked], Tracked]
 
-_order = count(0, -1)
+orders = count(0, -1)
 _value = itemgetter(0)
 _no_history = repeat(None)
 
@@ -29,9 +29,10 @@ class Node:
     """One step of a computation's history: a tensor's `grad_fn`."""
 
     line: str | None = None  # the user's, under `detect_anomaly`
+    is_pure = False  # its backward only records calls, which depend on nothing but `held` and the gradients
 
     def __init__(self, edges: Sequence[Edge | None], width: int = 1) -> None:
-        self.order = next(_order)  # later nodes sort first, which is an order for the backward pass
+        self.order = next(orders)  # later nodes sort first, which is an order for the backward pass
         self.edges = edges
         self.width = width  # how many outputs it has
         self.is_leaf = not edges
@@ -46,6 +47,20 @@ class Node:
     def backward(self, grads: list[Tracked | None], create_graph: bool, retain: bool) -> Iterable[Any]:
         """The gradient, or None, for each of `edges` that is not None."""
         raise NotImplementedError
+
+    def held(self) -> list[Any] | None:
+        """The values and numbers that it keeps for its backward pass, or None if it cannot be copied."""
+        return [] if self.is_pure else None
+
+    def traits(self) -> Any:
+        """What tells it from a node that does something else, beyond its edges and what it holds."""
+        return type(self)
+
+    def copied(self, held: Sequence[Any], edges: Sequence[Edge | None]) -> Self:
+        """The same step in another history. None in place of a value says that it was released."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), order=next(orders), edges=edges)
+        return twin
 
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
@@ -62,6 +77,8 @@ class Node:
 
 
 class CallNode(Node):
+    is_pure = True
+
     def __init__(
         self,
         call: Call,
@@ -82,6 +99,18 @@ class CallNode(Node):
     def name(self) -> str:
         return f"{self.derivative.forward.name}_backward"
 
+    def held(self) -> list[Any]:
+        return [self.numbers, *([None] if self.saved is None else self.saved)]
+
+    def traits(self) -> Any:
+        return self.derivative
+
+    def copied(self, held: Sequence[Any], edges: Sequence[Edge | None]) -> Self:
+        twin = super().copied(held, edges)
+        twin.numbers, *saved = held
+        twin.saved = None if None in saved else saved
+        return twin
+
     def backward(self, grads: list[Tracked | None], create_graph: bool, retain: bool) -> Iterable[Any]:
         derivative, saved = self.derivative, self.saved
         if saved is None:
@@ -99,6 +128,8 @@ class CallNode(Node):
 
 
 class MoveNode(Node):
+    is_pure = True
+
     def __init__(self, edge: Edge, source: device) -> None:
         super().__init__([edge])
         self.source = source

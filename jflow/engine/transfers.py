@@ -8,11 +8,22 @@ import numpy as np
 
 from jflow.engine import launches, schedule
 from jflow.engine.devices import CPU, SMALL_TRANSFER, device
+from jflow.engine.scope import threads
 from jflow.engine.values import Value
+
+
+def is_on_host(value: Value) -> bool:
+    """Whether NumPy may work on it at once. What a function is captured for has to be recorded."""
+    capture = threads.scope.capture
+    return value.host is not None and (capture is None or capture.is_constant(value))
 
 
 def peek(value: Value) -> Any:
     """The value as a NumPy array, which must not be written to."""
+    if is_on_host(value):
+        return value.host
+    schedule.leave_capture("reads a tensor's value")
+    value.check()
     if value.host is not None:
         return value.host
     if value.graph is not None:
@@ -35,6 +46,10 @@ def fetch(value: Value) -> Any:
 
 def move(value: Value, target: device) -> Value:
     """A new value with the same elements, on `target`."""
+    capture = threads.scope.capture
+    if capture is not None and not capture.is_constant(value):
+        return capture.move(value, target)
+    value.check()
     if target is CPU:
         return Value.from_host(peek(value.snapshot()))
     if value.spec.device is CPU or value.host is not None:
@@ -49,7 +64,7 @@ def upload(array: Any, target: device) -> Value:
     """A value on `target` from a NumPy array that nothing will change."""
     if target is CPU:
         return Value.from_host(array)
-    if target.jax and array.nbytes < SMALL_TRANSFER:
+    if target.jax and (array.nbytes < SMALL_TRANSFER or threads.scope.capture is not None):
         return Value.from_host(array.copy(), target)  # a slice would keep its whole base alive
     return _put(array, target)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -13,10 +14,13 @@ from jflow.engine import devices
 from jflow.engine.errors import LostTensorError
 
 if TYPE_CHECKING:
+    from jflow.engine.capture import Capture
     from jflow.engine.graph import Graph
 
 # The reference count that `map(sys.getrefcount, objects)` gives for an object that only the list holds.
 (UNREACHABLE,) = map(sys.getrefcount, [object()])
+
+births = count()
 
 
 class Spec:
@@ -58,6 +62,8 @@ class Value:
     sent = False  # `host` has travelled with a launch before
     borrowed = False  # `host` is memory that may change: use it at once, or call `snapshot`
     error: str | None = None
+    capture: Capture | None = None  # it is pending there, and in no graph yet
+    born = -1  # when it was made from host data
 
     def __init__(self, spec: Spec, graph: Graph | None = None) -> None:
         self.spec = spec
@@ -67,7 +73,7 @@ class Value:
     @staticmethod
     def from_host(array: Any, placement: devices.device = devices.CPU, *, borrowed: bool = False) -> Value:
         value = Value(Spec(array.shape, array.dtype, placement))
-        value.host, value.unseen, value.borrowed = array, True, borrowed
+        value.host, value.unseen, value.borrowed, value.born = array, True, borrowed, next(births)
         return value
 
     @staticmethod
@@ -86,6 +92,8 @@ class Value:
         self.error, self.unseen = cause, True
 
     def check(self) -> None:
+        if self.capture is not None:
+            self.capture.abandon("has a tensor's value needed before it returns")
         if self.error is not None:
             raise LostTensorError(
                 f"this tensor was lost, because the work that makes it failed: {self.error}. "

@@ -10,7 +10,6 @@ from jflow.optim.optimizer import (
     Params,
     refuse_differentiable,
     require_nonnegative,
-    scalar,
 )
 
 _BUFFERS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -66,7 +65,7 @@ class Adam(Optimizer):
             state.setdefault("step", 0)
         means, squares, *peaks = self._buffers(parameters, states, _BUFFERS[: 3 if group["amsgrad"] else 2])
         counts, count_of = self._counts.of(states, parameters[0].device)
-        beta1, beta2 = group["betas"]
+        beta1, beta2 = group.setting("betas")
         functions.adam_step(
             parameters,
             gradients,
@@ -75,11 +74,11 @@ class Adam(Optimizer):
             peaks[0] if peaks else [],
             counts,
             count_of,
-            scalar(group["lr"]),
-            scalar(beta1),
-            scalar(beta2),
-            scalar(group["eps"]),
-            scalar(group["weight_decay"]),
+            group.setting("lr"),
+            beta1,
+            beta2,
+            group.setting("eps"),
+            group.setting("weight_decay"),
             group["decoupled_weight_decay"] or self._always_decoupled,
             group["do_bias_correction"],
             group["maximize"],

@@ -9,6 +9,7 @@ from jflow.core import factories
 from jflow.core.dtypes import float32
 from jflow.core.storage import ReadOnlyStorage
 from jflow.core.tensor import Tensor, compute
+from jflow.engine.capture import outside
 from jflow.engine.devices import device as Device
 
 _SHARED = 'parameters share this step count, so it is read-only; assign a new value, as in state["step"] = 0'
@@ -28,7 +29,8 @@ class SharedCounts:
         held = [state["step"] for state in states]
         if self._holders.get(held[0]) == len(held) and len(set(held)) == 1:
             return held[:1], (0,) * len(held)
-        self._regroup(states, device)
+        with outside():
+            self._regroup(states, device)
         positions: dict[Tensor, int] = {}
         count_of = tuple(positions.setdefault(state["step"], len(positions)) for state in states)
         return list(positions), count_of

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,16 +14,13 @@ from jflow.autograd import enable_grad
 from jflow.core import factories
 from jflow.core.tensor import Tensor, compute
 from jflow.engine import schedule
+from jflow.engine.capture import outside
 from jflow.engine.interrupts import uninterrupted
+from jflow.engine.scope import threads
 from jflow.nn.utils.gradients import clear_gradients, clip_grad_norm_, with_gradients
 from jflow.optim.counts import SharedCounts
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-
-
-def scalar(value: Any) -> Any:
-    """A setting as a kernel takes it. An int becomes a float, so that 0 and 0.5 share a program."""
-    return value if isinstance(value, Tensor) else float(value)
 
 
 def require_nonnegative(options: Mapping[str, Any], *names: str) -> None:
@@ -36,8 +34,37 @@ def refuse_differentiable(differentiable: bool) -> None:
         raise NotImplementedError("step() cannot be differentiated; write the update with tensor ops instead")
 
 
+def _floats(name: str, group: ParamGroup) -> list[float]:
+    value = group.data[name]
+    return [float(part) * 1.0 for part in value] if isinstance(value, tuple | list) else [float(value) * 1.0]
+
+
+@cache
+def _reader(name: str) -> Callable[[ParamGroup], list[float]]:
+    return partial(_floats, name)
+
+
 class ParamGroup(UserDict[str, Any]):
     """Some parameters, under "params", and the settings that they are stepped with."""
+
+    def __getitem__(self, name: str) -> Any:
+        if (capture := threads.scope.capture) is not None:
+            capture.settings_read.add(name)
+        return self.data[name]
+
+    def setting(self, name: str) -> Any:
+        """A number, or a tuple of them, as a kernel takes it: as floats, so that 0 and 0.5 share a program.
+
+        A compiled step reads it anew at each replay, so the caller may test it only for being zero.
+        """
+        value, capture = self.data[name], threads.scope.capture
+        parts = value if isinstance(value, tuple | list) else [value]
+        if any(isinstance(part, Tensor) for part in parts):
+            floats = [part if isinstance(part, Tensor) else float(part) for part in parts]
+            self[name]  # noqa: B018 - its numbers are then fixed
+        else:
+            floats = _floats(name, self) if capture is None else capture.live(self, _reader(name))
+        return floats if parts is value else floats[0]
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -135,7 +162,8 @@ class Optimizer:
         fresh: list[Any] = []
         for name, buffers in zip(names, found):
             for at in [at for at, buffer in enumerate(buffers) if buffer is None]:
-                buffers[at] = states[at][name] = factories.zeros_like(parameters[at])
+                with outside():
+                    buffers[at] = states[at][name] = factories.zeros_like(parameters[at])
                 fresh.append(buffers[at])
         if fresh:
             compute(fresh)  # on their own, so that the first step is the same program as the later ones

@@ -10,7 +10,6 @@ from jflow.optim.optimizer import (
     Params,
     refuse_differentiable,
     require_nonnegative,
-    scalar,
 )
 
 
@@ -51,7 +50,7 @@ class SGD(Optimizer):
         require_nonnegative(group, "lr", "momentum", "weight_decay")
 
     def _update(self, group: ParamGroup, parameters: list[Tensor], gradients: list[Tensor]) -> None:
-        momentum, dampening = group["momentum"], group["dampening"]
+        momentum, dampening = group.setting("momentum"), group.setting("dampening")
         velocities: list[Tensor] = []
         counts: list[Tensor] = []
         count_of: tuple[int, ...] = ()
@@ -68,10 +67,10 @@ class SGD(Optimizer):
             velocities,
             counts,
             count_of,
-            scalar(group["lr"]),
-            scalar(momentum),
-            scalar(dampening),
-            scalar(group["weight_decay"]),
+            group.setting("lr"),
+            momentum,
+            dampening,
+            group.setting("weight_decay"),
             group["nesterov"],
             group["maximize"],
         )

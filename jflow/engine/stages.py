@@ -1,0 +1,105 @@
+"""Captured work in large pieces, and handing them to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from jflow.engine import cache, launches, schedule, transfers
+from jflow.engine.binding import binder
+from jflow.engine.calls import Call
+from jflow.engine.devices import device
+from jflow.engine.execution import Job
+from jflow.engine.graph import Graph
+from jflow.engine.program import Program, Region, Wiring
+from jflow.engine.recording import serials
+from jflow.engine.scope import Scope
+from jflow.engine.values import Spec, Value
+
+
+class Move(Call):
+    """A transfer to another device. It is never part of a program."""
+
+
+class Stage(NamedTuple):
+    call: Region | Move
+    operands: Sequence[Any]  # as in a node, or their slots in a `Replay`
+    is_cut: bool  # pending work would have run here
+
+
+@lru_cache(maxsize=1024)
+def move_call(spec: Spec, target: device) -> Move:
+    call = Move("copy", target, [spec], (), binder.settings)
+    call.outputs = (Spec(spec.shape, spec.dtype, target),)
+    return call
+
+
+_regions: WeakValueDictionary[Any, Region] = WeakValueDictionary()
+
+
+def region_of(wiring: Wiring, program: Program, outputs: tuple[int, ...]) -> Region:
+    """Regions are interned, so equal work shares its executables whichever function it came from."""
+    return _regions.get((wiring, outputs)) or _regions.setdefault((wiring, outputs), Region(program, outputs))
+
+
+def entry_of(region: Region) -> cache.Entry:
+    """The cache's entry for `region` alone, which the region keeps from being evicted."""
+    if region.entry is None:
+        region.entry = cache.look_up(((region,), tuple(range(len(region.slots)))))
+    return region.entry
+
+
+def issue(stages: list[Stage], scope: Scope, *, at_once: bool) -> None:
+    """Launch each stage, or without `at_once` leave what follows the last cut pending.
+
+    The caller holds the lock, defers Ctrl-C, and keeps no reference to the values but through tensors.
+    """
+    failures = []
+    stages.reverse()
+    while stages:
+        call, operands, is_cut = stages.pop()
+        try:
+            if isinstance(call, Move):
+                _move(*operands)
+            elif at_once or is_cut:
+                _launch(call, operands, scope)  # type: ignore[arg-type]
+            else:
+                _add_node(call, operands, scope)  # type: ignore[arg-type]
+        except Exception as error:  # the later stages must still get their values, or lose them
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    launches.throttle()
+
+
+def _launch(region: Region, operands: list[Any], scope: Scope) -> None:
+    try:
+        if scope.graphs:
+            schedule.compute(operands[: len(region.inputs)])
+    finally:
+        Job(region.entry or entry_of(region), operands, scope).run()
+
+
+def _add_node(region: Region, operands: list[Any], scope: Scope) -> None:
+    graph = Graph(scope, region.device)
+    for source in _graphs(operands[: len(region.inputs)]):
+        graph = graph.merge(source)
+    for value in operands[-len(region.outputs) :]:
+        value.graph = graph
+    graph.add((next(serials), region, operands), scope)
+    scope.node_count += region.size
+
+
+def _graphs(values: Iterable[Value]) -> set[Graph]:
+    return {value.graph for value in values if value.graph is not None}
+
+
+def _move(source: Value, result: Value) -> None:
+    try:
+        moved = transfers.move(source, result.spec.device)
+    except BaseException as error:
+        result.lose(f"{type(error).__name__}: {error}")
+        raise
+    result.host, result.array, result.unseen = moved.host, moved.array, True
