@@ -35,6 +35,7 @@ def refuse_differentiable(differentiable: bool) -> None:
 
 
 def _floats(name: str, group: ParamGroup) -> list[float]:
+    """New objects, which multiplying makes: a capture tells them apart by identity."""
     value = group.data[name]
     return [float(part) * 1.0 for part in value] if isinstance(value, tuple | list) else [float(value) * 1.0]
 
@@ -59,9 +60,11 @@ class ParamGroup(UserDict[str, Any]):
         """
         value, capture = self.data[name], threads.scope.capture
         parts = value if isinstance(value, tuple | list) else [value]
+        floats: list[Any]
         if any(isinstance(part, Tensor) for part in parts):
             floats = [part if isinstance(part, Tensor) else float(part) for part in parts]
-            self[name]  # noqa: B018 - its numbers are then fixed
+            if capture is not None:
+                capture.settings_read.add(name)
         else:
             floats = _floats(name, self) if capture is None else capture.live(self, _reader(name))
         return floats if parts is value else floats[0]
