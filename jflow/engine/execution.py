@@ -18,7 +18,7 @@ from jflow.engine.graph import Graph, Node
 from jflow.engine.program import Wiring, wire
 from jflow.engine.report import totals
 from jflow.engine.scope import Scope
-from jflow.engine.values import UNREACHABLE, Value
+from jflow.engine.values import UNREACHABLE, Value, shared
 
 _NOTHING: frozenset[int] = frozenset()
 
@@ -31,7 +31,7 @@ def run(graph: Graph) -> None:
     graph.nodes.sort()  # merges leave them out of the order of recording
     wiring, operands = wire(graph.nodes, graph.writes)
     entry = cache.look_up(wiring)
-    if graph.scope.traced or len(cuts := entry.cuts()) == 2:
+    if len(cuts := entry.cuts()) == 2:
         graph.take()
         Job(entry, operands, graph.scope).run()
     else:
@@ -68,6 +68,9 @@ class Job:
     def __init__(self, entry: cache.Entry, operands: list[Any], scope: Scope) -> None:
         self.entry, self.program, self.operands, self.scope = entry, entry.program, operands, scope
         self.references = list(map(sys.getrefcount, operands))
+        if shared:
+            for slot in self.program.inputs:
+                self.references[slot] += operands[slot].lent is not None
         self.stream = launches.stream_of(self.program.device)
         self.doubts = self.stream.doubts(map(operands.__getitem__, self.program.inputs), scope)
         if any(launch.number not in self.doubts[-1].doubts for launch in self.doubts):
@@ -104,7 +107,7 @@ class Job:
         try:
             while next(self._wanted(reversed(self.program.results)), None) is not None:
                 try:
-                    self._inline(skipped) if self.scope.traced else self._launch(skipped)
+                    self._launch(skipped)
                     break
                 except OutOfMemoryError as error:
                     shortage = shortage or str(error)
@@ -142,14 +145,6 @@ class Job:
         )
         for slot in variant.large_results:
             self.operands[slot].unseen = True
-
-    def _inline(self, skipped: frozenset[int]) -> None:
-        """Inside a JAX transform, the program becomes part of the caller's trace."""
-        program = self.program
-        outputs = list(self._wanted(program.results))
-        needed = program.needed(outputs, set(), skipped)
-        program.evaluate(self.arrays, program.unpack(self.numbers), (0, 0, 0), needed, set(), skipped)
-        self._bind(outputs, [self.arrays[slot] for slot in outputs], 0)
 
     def _bind(self, slots: list[int], arrays: list[Any], launch: int) -> None:
         for value, array in zip(map(self.operands.__getitem__, slots), arrays):

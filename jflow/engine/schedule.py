@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from jflow.engine import execution, launches
@@ -35,8 +34,7 @@ def synchronize() -> None:
     leave_capture("waits for the device")
     with lock:
         for scope in list(scopes):
-            if scope is threads.scope or not scope.traced:
-                _run_scope(scope)
+            _run_scope(scope)
     launches.wait_for_all()
 
 
@@ -150,17 +148,3 @@ def _bytes_held_only_by(scope: Scope) -> int:
     references = map(sys.getrefcount, uses)
     held = [found <= UNREACHABLE + count for found, count in zip(references, uses.values())]
     return sum(value.spec.nbytes for value in compress(uses, held))
-
-
-@contextmanager
-def traced_scope() -> Iterator[None]:
-    """A scope for the inside of a JAX transform. Its work joins the caller's trace before it exits."""
-    leave_capture("enters a JAX transform")
-    outer = threads.scope
-    _run_scope(outer)
-    threads.scope = inner = Scope(traced=True)
-    try:
-        yield
-        _run_scope(inner)
-    finally:
-        threads.scope = outer

@@ -6,7 +6,7 @@ import math
 import sys
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from jflow.engine.errors import LostTensorError
 if TYPE_CHECKING:
     from jflow.engine.capture import Capture
     from jflow.engine.graph import Graph
+    from jflow.engine.levels import Level
 
 # The reference count that `map(sys.getrefcount, objects)` gives for an object that only the list holds.
 (UNREACHABLE,) = map(sys.getrefcount, [object()])
@@ -64,11 +65,14 @@ class Value:
     error: str | None = None
     capture: Capture | None = None  # it is pending there, and in no graph yet
     born = -1  # when it was made from host data
+    level: Level | None = None  # the transform that it belongs to: see `levels.Lifted`
+    lent: Any = None  # the array, on the same buffer, that JAX code outside was given or gave
+    was_peeked = False  # NumPy may have a view of `array`
 
     def __init__(self, spec: Spec, graph: Graph | None = None) -> None:
         self.spec = spec
         self.graph = graph
-        self.array: Any = None  # a JAX array or a tracer
+        self.array: Any = None  # a JAX array
 
     @staticmethod
     def from_host(array: Any, placement: devices.device = devices.CPU, *, borrowed: bool = False) -> Value:
@@ -88,7 +92,7 @@ class Value:
         return self
 
     def lose(self, cause: str) -> None:
-        self.graph = self.array = self.host = None
+        self.graph = self.array = self.host = self.lent = None
         self.error, self.unseen = cause, True
 
     def check(self) -> None:
@@ -99,6 +103,10 @@ class Value:
                 f"this tensor was lost, because the work that makes it failed: {self.error}. "
                 "Compute it again, or reload it from a checkpoint"
             )
+
+
+# The values whose buffer something outside the engine may hold. No launch donates them.
+shared: WeakSet[Value] = WeakSet()
 
 
 class Numbers(list[Any]):

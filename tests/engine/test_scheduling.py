@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 
 import jflow as flow
-from jflow.core.tensor import wrap
 from jflow.engine import launches, schedule, scope
-from jflow.engine.values import Value
 
 F = flow.nn.functional
 
@@ -303,20 +301,6 @@ def test_results_that_only_pending_work_holds_are_bounded(monkeypatch):
         total += large.mean()
         assert pending_nodes() <= 14
     assert total.item() == 190
-
-
-def test_a_traced_scope_joins_the_callers_trace(activity):
-    weight = flow.tensor([2.0, 3.0], requires_grad=True)
-
-    def function(array):
-        with schedule.traced_scope():
-            x = wrap(Value.from_jax(array, weight.device)).requires_grad_()
-            (grad,) = flow.autograd.grad((x[1:] * weight).square().sum() * 0.5, x)
-        return grad._read().array
-
-    batch = np.array([[1, 1, 1], [0, 2, -1]], "float32")
-    assert jax.jit(jax.vmap(function))(batch).tolist() == [[0, 4, 9], [0, 8, -9]]
-    assert activity.runs == 0
 
 
 def test_jax_settings_are_left_alone():
