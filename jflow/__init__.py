@@ -26,6 +26,7 @@ from jflow.engine.errors import OutOfMemoryError
 from jflow.engine.schedule import synchronize
 from jflow.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from jflow.backends import set_float32_matmul_precision
+from jflow.compile import oneflow_compile
 from jflow import autograd, backends, cuda, nn, optim, runtime, vision
 
 __version__ = "0.1.0"

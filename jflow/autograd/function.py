@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from jflow.autograd.modes import no_grad
+from jflow.core.atoms import atom_key
 from jflow.core.factories import zeros
 from jflow.core.gradients import as_gradient
 from jflow.core.mutation import assign
 from jflow.core.tensor import Tensor, wrap
+from jflow.core.trees import flatten, map_leaves
 from jflow.engine.scope import threads
 from jflow.engine.tape import Edge, Node
 from jflow.engine.values import Spec, Value
@@ -65,6 +67,42 @@ class _FunctionNode(Node):
 
     def name(self) -> str:
         return f"{self.function.__name__}Backward"
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self.ctx).items() if not name.startswith("_FunctionCtx")}
+
+    def held(self) -> list[Any] | None:
+        saved = [each for each in self.saved or () if each is not None]
+        kept: list[Any] = []
+        flatten(self._attributes(), kept)
+        tensors = [each for each in kept if isinstance(each, Tensor)]
+        edges = [*(edge for _, edge in saved), *(tensor._edge for tensor in tensors)]
+        if (
+            any(tensor._layout is not None for tensor in tensors)
+            or not all(isinstance(each, Tensor) or atom_key(each) for each in kept)
+            or not all(edge is None or isinstance(edge, int) or edge in self.edges for edge in edges)
+        ):
+            return None
+        return [*(value for value, _ in saved), *(tensor._read() for tensor in tensors)]
+
+    def traits(self) -> Any:
+        kept: list[Any] = []
+        return self.function, flatten(self._attributes(), kept), [*map(atom_key, kept)]
+
+    def copied(self, held: Sequence[Any], edges: Sequence[Edge | None]) -> Self:
+        twin = super().copied(held, edges)
+        values, moved = iter(held), {old: new for old, new in zip(self.edges, edges) if old}
+
+        def refilled(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return wrap(next(values) or Value(leaf._spec), leaf._edge and moved[leaf._edge])
+
+        if self.saved is not None:
+            twin.saved = [each and (next(values), moved.get(each[1], each[1])) for each in self.saved]  # type: ignore[arg-type]
+        twin.ctx = FunctionCtx(twin)
+        vars(twin.ctx).update(map_leaves(refilled, self._attributes()))
+        return twin
 
     def unpack(self) -> tuple[Any, ...]:
         if self.saved is None:

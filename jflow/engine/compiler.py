@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from typing import Any
 
-from jflow.engine import disk_cache, host_memory
+from jflow.engine import disk_cache, host_memory, preloaded
+from jflow.engine.program import Region
 from jflow.engine.variants import Variant
 
 # Without this, XLA drops a cast to a narrower float and back, and a result would depend on where a run falls.
@@ -39,17 +41,29 @@ def options(variant: Variant) -> dict[str, Any]:
 
 
 def build(variant: Variant) -> bool:
-    """Give `variant` its executable. True if it came from the disk."""
-    lowered, chosen, target = variant.lower(), options(variant), variant.program.device.jax
-    path = disk_cache.entry(lowered.as_text(), chosen, target)
-    found = disk_cache.load(path, target)
+    """Give `variant` its executable. True if it came from a graph file or from the disk cache."""
+    chosen, target = options(variant), variant.program.device.jax
+    found = _preloaded(preloaded.digest(variant, chosen), target) if preloaded.executables else None
+    if found is None:
+        lowered = variant.lower()
+        text = lowered.as_text()
+        variant.text_digest = hashlib.sha256(repr((text, chosen, target.id)).encode()).hexdigest()
+        path = disk_cache.entry(text, chosen, target)
+        found = _preloaded(variant.text_digest, target) or disk_cache.load(path, target)
     if found is None:
         executable = lowered.compile(chosen)
         memory = executable.memory_analysis()
         needed = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         disk_cache.store(path, executable, needed)
-    variant.executable, variant.bytes_needed = found or (executable, needed)
+    variant.executable, variant.bytes_needed, data = found or (executable, needed, None)
+    if any(isinstance(call, Region) for call in variant.program.calls):
+        variant.loaded_from = data
     if target.platform == "cpu" and variant.bytes_needed >= _BYTES_WORTH_TUNING_MALLOC:
         host_memory.keep_freed_blocks()
         host_memory.release()
     return found is not None
+
+
+def _preloaded(key: str | None, target: Any) -> disk_cache.Stored | None:
+    found = preloaded.executables.get(key or "")
+    return disk_cache.unpack(found, target) if isinstance(found, bytes) else found

@@ -12,12 +12,12 @@ import os
 import pickle
 import platform
 import re
-import tempfile
+import secrets
 import warnings
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib
@@ -29,6 +29,12 @@ _FORMAT = 1  # part of each key, so entries of another layout are never read
 _written: dict[Path, int] = {}  # bytes stored since each folder was last measured
 
 
+class Stored(NamedTuple):
+    executable: Any
+    bytes_needed: int  # by a launch
+    data: bytes | None  # what it was loaded from
+
+
 def entry(program_text: str, options: dict[str, Any], target: Any) -> Path | None:
     """Where this program's executable belongs, or None if there is no cache."""
     root = os.environ.get("JFLOW_CACHE_DIR", platformdirs.user_cache_dir("jflow"))
@@ -36,22 +42,29 @@ def entry(program_text: str, options: dict[str, Any], target: Any) -> Path | Non
     if folder is None:
         return None
     versions = jax.__version__, jaxlib.__version__, target.client.platform_version
-    machine = target.id, target.device_kind, _processor()
+    machine = target.id, target.device_kind, processor()
     key = repr((_FORMAT, versions, machine, options, os.environ.get("XLA_FLAGS"), program_text))
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()}.xla"
 
 
-def load(path: Path | None, target: Any) -> tuple[Any, int] | None:
-    """An executable, and the bytes that a launch of it needs."""
+def pack(executable: Any, needed: int) -> bytes:
+    """An executable that was compiled in this process: XLA leaves the code out of one that it has loaded."""
+    return zlib.compress(pickle.dumps((*serialize_executable.serialize(executable), needed)), 1)
+
+
+def unpack(data: bytes, target: Any) -> Stored:
+    code, inputs, outputs, needed = pickle.loads(zlib.decompress(data))  # zlib also verifies a checksum
+    executable = serialize_executable.deserialize_and_load(code, inputs, outputs, target.client, [target])
+    return Stored(executable, needed, data)
+
+
+def load(path: Path | None, target: Any) -> Stored | None:
     if path is None:
         return None
     try:
-        # zlib also verifies a checksum.
-        code, inputs, outputs, needed = pickle.loads(zlib.decompress(path.read_bytes()))
+        data = path.read_bytes()
         path.touch()
-        return serialize_executable.deserialize_and_load(
-            code, inputs, outputs, target.client, [target]
-        ), needed
+        return unpack(data, target)
     except (OSError, zlib.error, pickle.UnpicklingError, jax.errors.JaxRuntimeError):
         return None
 
@@ -60,14 +73,21 @@ def store(path: Path | None, executable: Any, needed: int) -> None:
     if path is None:
         return
     with contextlib.suppress(OSError, NotImplementedError, jax.errors.JaxRuntimeError):
-        data = zlib.compress(pickle.dumps((*serialize_executable.serialize(executable), needed)), 1)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".xla", delete=False) as file:
-            file.write(data)
-        os.replace(file.name, path)
+        data = pack(executable, needed)
+        write_atomically(path, data)
         _written[path.parent] = _written.get(path.parent, SIZE_LIMIT) + len(data)
         if _written[path.parent] > SIZE_LIMIT // 16:
             _written[path.parent] = 0
             _trim(path.parent)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _trim(folder: Path) -> None:
@@ -95,7 +115,7 @@ def _private_folder(root: str) -> Path | None:
 
 
 @cache
-def _processor() -> str:
+def processor() -> str:
     """What CPU code depends on. Machines that share a home folder may differ in it."""
     listing = Path("/proc/cpuinfo")
     features = re.search(r"^(flags|Features).*", listing.read_text(), re.M) if listing.exists() else None

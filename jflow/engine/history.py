@@ -10,6 +10,8 @@ from jflow.engine.backward import Walk
 from jflow.engine.capture import Capture
 from jflow.engine.debug import debug
 from jflow.engine.interrupts import uninterrupted
+from jflow.engine.levels import stack
+from jflow.engine.program import Region
 from jflow.engine.replay import Replay, Unreplayable, admit
 from jflow.engine.scope import lock, threads
 from jflow.engine.stages import issue
@@ -33,7 +35,7 @@ def _pattern(nodes: Sequence[Node], inlets: Sequence[Edge]) -> tuple[list[Part],
     for node in nodes:
         own = node.held() or []
         edges = tuple(edge and positions[edge] for edge in node.edges)
-        blank = node.copied([None] * len(own), [None] * len(edges))
+        blank = node.copied([None] * len(own), [None if at is None else (_DEAD_END, at) for at in edges])
         parts.append(Part(blank, slice(len(held), len(held) + len(own)), edges))
         held += own
         positions.update(zip([(node, at) for at in range(node.width)], count(len(positions))))
@@ -74,6 +76,16 @@ class History:
         self.roots = [positions[renamed[edge]] for edge in roots]
         fine, _, positions = _pattern(nodes, [*inlets, *dead_ends])
         self.shape = [(part.blank.traits(), *part[1:]) for part in fine], [positions[edge] for edge in roots]
+
+    def regions(self) -> list[Region]:
+        """Those of the backward passes so far."""
+        stretches = [part.blank for part in self.parts if isinstance(part.blank, Stretch)]
+        return [
+            region
+            for each in stretches
+            for known in each.backwards.values()
+            for region in known.replay.regions()
+        ]
 
     def grow(self, held: Sequence[Any], inlets: Sequence[Edge]) -> list[Edge]:
         """The roots of a new tape."""
@@ -168,7 +180,7 @@ class Stretch(Node):
 
     def backward(self, grads: list[Tracked | None], create_graph: bool, retain: bool) -> Iterable[Any]:
         scope = threads.scope
-        if create_graph or debug.watching or scope.traced or scope.capture is not None:
+        if create_graph or debug.watching or stack.levels or scope.capture is not None:
             found, spent = self._walk(grads, create_graph, retain)
             self._release(spent)
             return found

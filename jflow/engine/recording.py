@@ -9,6 +9,7 @@ from jflow.engine import schedule, transfers
 from jflow.engine.calls import Call
 from jflow.engine.debug import debug
 from jflow.engine.graph import Graph
+from jflow.engine.levels import innermost, stack
 from jflow.engine.scope import lock, threads
 from jflow.engine.values import Numbers, Value
 
@@ -21,7 +22,7 @@ def evaluate(call: Call, values: list[Value], numbers: Numbers | None) -> list[V
     capture = threads.scope.capture
     if capture is not None and not capture.is_fixed(values, numbers or ()):
         return record(call, values, numbers)
-    if call.joins_many and all(value.graph is None for value in values):
+    if call.joins_many and all(value.graph is None and value.level is None for value in values):
         joined = call.run_on_host([Value.from_host(transfers.peek(value)) for value in values], numbers or ())
         return [transfers.upload(value.host, call.device) for value in joined]
     if call.on_host:
@@ -39,6 +40,8 @@ def evaluate(call: Call, values: list[Value], numbers: Numbers | None) -> list[V
 def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Value]:
     """The outputs of `call`, pending."""
     call.outputs  # noqa: B018 - a bad call raises here, before anything is changed
+    if stack.levels and (level := innermost(values)):
+        return level.record(call, values, numbers)
     scope = threads.scope
     with lock:
         if scope.capture is not None:

@@ -36,6 +36,8 @@ class Variant:
         self.large_results = [slot for slot in others if program.specs[slot].nbytes >= WORTH_DONATING]
         self.executable: Any = None
         self.bytes_needed = 0
+        self.loaded_from: bytes | None = None  # kept for a graph file
+        self.text_digest: str | None = None
 
     def _follow_writes(self, outputs: set[int]) -> tuple[dict[int, int], set[int]]:
         """Each storage's last output, under its first value; and the writes that a fault must undo."""

@@ -1,0 +1,165 @@
+"""A function that is recorded twice for each signature, and replayed from then on."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, zip_longest
+from typing import Any
+
+from jflow.capture.invocation import Invocation, Snapshots
+from jflow.capture.plan import NOT_REPLAYED, Plan
+from jflow.capture.recorder import record
+from jflow.capture.snapshot import Snapshot
+from jflow.engine import schedule
+from jflow.engine.capture import Refusal
+from jflow.engine.debug import debug
+from jflow.engine.errors import user_frame
+from jflow.engine.levels import stack
+from jflow.engine.program import Region
+from jflow.engine.replay import Unreplayable
+from jflow.engine.scope import lock, threads
+
+STATE_LIMIT = 128  # such as train and eval mode, or each layer of a model whose `forward` is decorated
+# Calls in a row, each unlike any before it, after which a signature must come twice to be recorded.
+PATIENCE = 8
+_LONGEST_REST = 256  # calls for which state that keeps changing is not looked at
+
+_clock = count()
+
+
+class UncompiledWarning(RuntimeWarning):
+    """A compiled function runs as ordinary code, which gives the right result more slowly."""
+
+
+@dataclass
+class Entry:
+    """What is known of one signature."""
+
+    recorded: Plan | Refusal | None = None
+    is_confirmed: bool = False
+    regions: list[Region] = field(default_factory=list)
+    sightings: int = 0
+    last_used: int = 0
+
+
+class Replayer:
+    def __init__(
+        self, function: Callable[..., Any], name: str, *, size: int, dynamic: bool, debug: int
+    ) -> None:
+        self.function, self.name, self.size, self.dynamic, self.debug = function, name, size, dynamic, debug
+        self.snapshots = Snapshots(function, name)
+        self.states: dict[Any, dict[Any, Entry]] = {}
+        self.recordings = self.replays = 0
+        self._novelties = self._rest = 0
+        self._facts: Any = ()  # of the latest call with a new signature
+        self._refusal: Refusal | None = None  # the latest
+        self._warned: set[Any] = set()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope = threads.scope
+        if self._rest or scope.capture is not None or stack.levels or debug.watching:
+            self._rest = max(self._rest - 1, 0)
+            return self.function(*args, **kwargs)
+        with lock:
+            try:
+                invocation = Invocation(self.snapshots, args, kwargs)
+                entry = self._entry(invocation)
+            except Unreplayable as error:
+                entry, self._rest = Entry(Refusal(str(error))), _LONGEST_REST
+            known = entry.recorded
+            if entry.is_confirmed and isinstance(known, Plan):
+                if not (known.is_step or scope.in_module):
+                    schedule.enter_module(self, known.is_taped)
+                result = known.run(invocation.tensors, invocation.snapshot)
+                if result is not NOT_REPLAYED:
+                    self.replays, self._novelties = self.replays + 1, 0
+                    return result
+                known = Refusal(
+                    "writes to memory that NumPy shares, or uses a .grad that is kept elsewhere too"
+                )
+        if isinstance(known, Refusal):
+            self._warn(known)
+        elif entry.sightings > 1 or self._novelties <= PATIENCE:
+            return self._record(invocation, entry)
+        return self.function(*args, **kwargs)
+
+    def regions(self) -> set[Region]:
+        entries = [entry for table in self.states.values() for entry in table.values()]
+        histories = [entry.recorded.history for entry in entries if isinstance(entry.recorded, Plan)]
+        backward = [region for history in histories if history for region in history.regions()]
+        return {*backward, *(region for entry in entries for region in entry.regions)}
+
+    def _entry(self, invocation: Invocation) -> Entry:
+        snapshot = invocation.snapshot
+        if snapshot.plans is None:
+            state = snapshot.facts, snapshot.signature.key
+            snapshot.plans = self.states[state] = self.states.pop(state, {})
+            if len(self.states) > STATE_LIMIT:
+                del self.states[next(iter(self.states))]
+        entry = snapshot.plans.get(invocation.key) or self._new_entry(snapshot, invocation.key)
+        entry.sightings += 1
+        entry.last_used = next(_clock)
+        return entry
+
+    def _new_entry(self, snapshot: Snapshot, key: Any) -> Entry:
+        table, entry = snapshot.plans, Entry()
+        changed = next(
+            (now or then for now, then in zip_longest(snapshot.facts, self._facts) if now != then), None
+        )
+        self._facts, self._novelties = snapshot.facts, self._novelties + 1
+        self._log(
+            f"a new signature, in {changed[0] if changed and self.states else 'its arguments or modes'}"
+        )
+        if self._novelties > PATIENCE + (0 if changed else self.size):
+            varying = f"finds {changed[0]} changed" if changed else "has other shapes or Python arguments"
+            self._warn(
+                self._refusal or Refusal(f"{varying} at every call; a number that varies can be a tensor")
+            )
+            self._rest = min(2 * (self._novelties - PATIENCE) ** 2, _LONGEST_REST) if changed else 0
+        if len(table) >= self.size:
+            if not self.dynamic:
+                return Entry(Refusal(f"is given more than size={self.size} signatures, with dynamic=False"))
+            del table[min(table, key=lambda each: (table[each].is_confirmed, table[each].last_used))]
+        table[key] = entry
+        return entry
+
+    def _record(self, invocation: Invocation, entry: Entry) -> Any:
+        snapshots, snapshot = self.snapshots, invocation.snapshot
+        result, outcome, entry.regions, needs_whole_storages = record(
+            self.function, invocation, snapshots.reach
+        )
+        self.recordings += 1
+        self._log(f"recorded {sum(region.size for region in entry.regions)} ops", entry.regions)
+        if needs_whole_storages and snapshots.sliding:
+            snapshots.sliding = False
+            return result
+        if isinstance(outcome, Plan) and isinstance(entry.recorded, Plan):
+            difference = outcome.difference(entry.recorded)
+            outcome = Refusal(difference) if difference else outcome
+            entry.is_confirmed = not difference
+        entry.recorded = outcome
+        self._refusal = outcome if isinstance(outcome, Refusal) else None
+        # A call that changed the state, or ran new code, may have been setting up. The next one will tell.
+        is_settled = snapshot.reach_size == snapshots.reach.size() and snapshot.changes() == {}
+        if self._refusal and (is_settled or entry.sightings > 1):
+            self._warn(self._refusal)
+        return result
+
+    def _warn(self, refusal: Refusal) -> None:
+        if (refusal.line or refusal.deed[:24]) not in self._warned:
+            self._warned.add(refusal.line or refusal.deed[:24])
+            place = f", at {refusal.line}" if refusal.line else ""
+            frame = user_frame()
+            filename, _, line = (refusal.line or f"{frame.f_code.co_filename}:{frame.f_lineno}").rpartition(
+                ":"
+            )
+            message = f"{self.name} runs uncompiled, because it {refusal.deed}{place}"
+            warnings.warn_explicit(message, UncompiledWarning, filename, int(line))
+
+    def _log(self, event: str, regions: Sequence[Region] = ()) -> None:
+        if self.debug >= 0:
+            steps = [step for region in regions for step in region.program.steps] if self.debug else []
+            print(f"{self.name}: {event}", *(f"  {step.call!r}" for step in steps), sep="\n", file=sys.stderr)
