@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -10,6 +11,7 @@ from jflow.engine.graph import Graph
 
 if TYPE_CHECKING:
     from jflow.engine.capture import Capture
+    from jflow.ops.autocast import Autocast
 
 NODE_LIMIT = 2048
 
@@ -22,6 +24,7 @@ class Scope:
         self.traced = traced  # it lies inside a JAX transform, so values may hold tracers
         self.graphs: dict[Graph, None] = {}
         self.capture: Capture | None = None  # while there is one, new work goes there and not into graphs
+        self.journal: list[Any] | None = None  # under `checkpoint`: each recorded call, and each tape node
         self.in_module = False
         self.error: Exception | None = None  # what one of its launches reported, until it is raised
         self.restart()
@@ -42,8 +45,17 @@ class Threads(threading.local):
     def __init__(self) -> None:
         self.scope = Scope()
         self.grad_enabled = True
-        self.autocast: Any = None
+        self.autocast: Autocast | None = None
+        self.skip: Any = None  # see `engine.conditions`
 
 
 scopes: WeakSet[Scope] = WeakSet()
 threads = Threads()
+
+
+def without_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, threads.autocast = threads.autocast, None
+    try:
+        return function(*args, **kwargs)
+    finally:
+        threads.autocast = outer
