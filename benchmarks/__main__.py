@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import compare, report, rows, verdict
+from benchmarks.modes import RIVALS
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,8 +29,13 @@ def main(argv: Sequence[str]) -> int:
         selected = rows.select(options.rows, device, options.quick)
     except ValueError as error:
         parser.error(str(error))
+    usable = [rival for rival in RIVALS if device == "cuda" or rival != "cuda-graph"]
+    rivals = options.rivals or (["eager"] if options.quick else usable)
+    if unknown := [rival for rival in rivals if rival not in usable]:
+        parser.error(f"no rival on {device} is called {unknown[0]!r}; the rivals are {', '.join(usable)}")
     settings = compare.Settings(
         device=device,
+        rivals=[rival for rival in usable if rival in ("eager", *rivals)],
         rounds=options.rounds or (3 if options.quick else 7),
         seconds=options.seconds or (0.2 if options.quick else 0.4),
         jobs=options.jobs,
@@ -49,7 +55,9 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _status(results: Sequence[compare.Result], check: bool) -> int:
-    bad = [result["name"] for result in results if "error" in result or (check and verdict.misses(result))]
+    bad = [
+        result["name"] for result in results if verdict.failures(result) or (check and verdict.misses(result))
+    ]
     if bad:
         print(f"\nRows that did not pass: {', '.join(bad)}", file=sys.stderr)
     return 1 if bad else 0
@@ -61,15 +69,20 @@ def _parser() -> argparse.ArgumentParser:
     names = ", ".join(row.name for row in rows.ROWS)
     add("rows", nargs="*", metavar="ROW", help=f"names or shell-style patterns of: {names}")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if nvidia-smi is found, unless --quick")
-    add("--quick", action="store_true", help="fewer rows and shorter rounds, for a CPU")
+    add(
+        "--rivals",
+        type=lambda text: text.split(","),
+        help=f"the compiled rows' rivals, of {','.join(RIVALS)} (default: all; eager always runs)",
+    )
+    add("--quick", action="store_true", help="fewer rows and rivals, and shorter rounds, for a CPU")
     add("--check", action="store_true", help="exit with status 1 if a row misses a threshold")
     add("--json", type=Path, default="benchmark-results.json", help="where to write (default: %(default)s)")
     add("--markdown", type=Path, metavar="JSON", help="run nothing: print earlier results as tables")
-    add("--rounds", type=_positive(int), help="timed rounds for each library (default: 7, quick: 3)")
+    add("--rounds", type=_positive(int), help="timed rounds for each mode (default: 7, quick: 3)")
     add("--seconds", type=_positive(float), help="length of a round (default: 0.4, quick: 0.2)")
     add("--jobs", type=_positive(int), default=1, help="rows to compile and set up at once; timing is serial")
-    add("--no-cold", action="store_true", help="skip the empty-cache process and use the usual disk cache")
-    add("--timeout", type=_positive(float), default=600, help="seconds before a stuck row is given up")
+    add("--no-cold", action="store_true", help="skip the empty-cache process and use the usual disk caches")
+    add("--timeout", type=_positive(float), default=600, help="seconds before a stuck process is given up")
     return parser
 
 

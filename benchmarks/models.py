@@ -109,6 +109,7 @@ def gpt(
     heads: int = 4,
     width: int = 64,
     dropout: float = 0.0,
+    fused_attention: bool = False,
 ) -> Any:
     """A decoder-only transformer with tied embeddings, from (batch, time) tokens to logits."""
     nn = lib.nn
@@ -128,9 +129,14 @@ def gpt(
                 part.view(batch, time, heads, head_width).transpose(1, 2)
                 for part in self.qkv(x).split(width, dim=2)
             )
-            scores = query @ key.transpose(-2, -1) / math.sqrt(head_width)
-            scores = scores.masked_fill(self.visible[:time, :time] == 0, -math.inf)
-            mixed = self.dropout(nn.functional.softmax(scores, dim=-1)) @ value
+            if fused_attention:
+                mixed = nn.functional.scaled_dot_product_attention(
+                    query, key, value, dropout_p=dropout * self.training, is_causal=True
+                )
+            else:
+                scores = query @ key.transpose(-2, -1) / math.sqrt(head_width)
+                scores = scores.masked_fill(self.visible[:time, :time] == 0, -math.inf)
+                mixed = self.dropout(nn.functional.softmax(scores, dim=-1)) @ value
             return self.dropout(self.projection(mixed.transpose(1, 2).contiguous().view(batch, time, width)))
 
     class Block(nn.Module):

@@ -6,32 +6,46 @@ from collections.abc import Callable, Mapping, Sequence
 
 from benchmarks import verdict
 from benchmarks.compare import Result
-from benchmarks.runner import LIBRARIES
+from benchmarks.modes import MODES
 
 
 def text(result: Result) -> str:
     """One row's report."""
-    if "error" in result:
-        return f"FAILED {result['name']}: {result['error']}"
-    ours, theirs = result["jflow"], result["torch"]
-    lines = [
-        f"{label} {result['name']} time: {_step(result, library)}ms "
-        f"(= {verdict.round_ms(result, library):.1f}ms / {result['steps']}, "
-        f"input_shape={result['input_shape']})"
-        for library, label in LIBRARIES.items()
-    ]
-    lines += [
-        f"Relative speed: {verdict.relative_speed(result):.2f} "
-        f"(= {_step(result, 'torch')}ms / {_step(result, 'jflow')}ms)",
-        f"  by round: {_spread(result)}; results differ by {result['difference']:.1e}",
-        f"  jflow: {_process(ours)}",
-        f"  PyTorch: {_process(theirs)}",
-    ]
-    if cold := result.get("cold"):
-        lines.append(f"  jflow with an empty cache{_crowded(cold)}: {_process(cold)}")
-    lines += [f"  {note}" for note in _notes(result)]
-    lines += [f"  MISSED: {miss}" for miss in verdict.misses(result)]
+    lines = [f"FAILED {result['name']}: {failure}" for failure in verdict.failures(result)]
+    if "error" not in result:
+        lines += _loading_lines(result) if "loading" in result else _race_lines(result)
+        lines += [f"  MISSED: {miss}" for miss in verdict.misses(result)]
     return "\n".join(lines)
+
+
+def _race_lines(result: Result) -> list[str]:
+    sides, rivals = verdict.sides(result), verdict.rivals(result)
+    lines = [
+        f"{MODES[mode].label} {result['name']} time: {_step(result, mode)}ms "
+        f"(= {verdict.round_ms(result, mode):.1f}ms / {result['steps']}, input_shape={result['input_shape']})"
+        for mode in sides
+    ]
+    for rival, side in rivals.items():
+        against = "" if rival == "eager" else f" to {MODES[rival].label}"
+        lines += [
+            f"Relative speed{against}: {verdict.relative_speed(result, rival):.2f} "
+            f"(= {_step(result, rival)}ms / {_step(result, 'jflow')}ms)",
+            f"  by round: {_spread(result, rival)}; results differ by {side['difference']:.1e}",
+        ]
+    lines += [f"  {MODES[mode].label}{_crowded(result)}: {_process(side)}" for mode, side in sides.items()]
+    if cold := result.get("cold"):
+        lines.append(f"  jflow with an empty cache{_crowded(result)}: {_process(cold)}")
+    return lines + [f"  {note}" for note in _notes(result)]
+
+
+def _loading_lines(result: Result) -> list[str]:
+    return [
+        f"jflow {result['name']}: first result {verdict.load_speedup(result):.2f}x sooner "
+        f"(= {_first_step(result['compiling'])}s / {_first_step(result['loading'])}s, "
+        f"input_shape={result['input_shape']})",
+        f"  the file has {result['file_bytes'] / 2**20:.1f}MiB; results differ by {result['difference']:.1e}",
+        *(f"  {name}: {_process(result[name])}" for name in ("compiling", "loading")),
+    ]
 
 
 def environment(result: Result) -> str:
@@ -44,47 +58,97 @@ def environment(result: Result) -> str:
 def markdown(run: Result) -> str:
     """A whole run as tables for the docs."""
     measured = [result for result in run["rows"] if "error" not in result]
+    raced = [result for result in measured if "rivals" in result]
     speed = {
         "Input": lambda result: str(result["input_shape"]),
         "jflow, ms": lambda result: _step(result, "jflow"),
-        "PyTorch, ms": lambda result: _step(result, "torch"),
+        "PyTorch, ms": lambda result: _step(result, "eager"),
         "Relative speed": lambda result: f"**{verdict.relative_speed(result):.2f}**",
-        "By round": _spread,
+        "By round": lambda result: _spread(result, "eager"),
         "Threshold": lambda result: str(result["speed_threshold"] or ""),
     }
     costs = {
-        "First step, s: empty cache": _if_cold(lambda cold: _first_step(cold) + _crowded(cold)),
-        "warm cache": lambda result: _first_step(result["jflow"]),
-        "PyTorch": lambda result: _first_step(result["torch"]),
+        "First step, s: empty cache": lambda result: (
+            _first_step(result["cold"]) + _crowded(result) if "cold" in result else ""
+        ),
+        "warm cache": lambda result: _first_step(result["jflow"]) + _crowded(result),
+        "PyTorch": lambda result: _first_step(result["rivals"]["eager"]) + _crowded(result),
         "Programs compiled: empty cache": _if_cold(lambda cold: str(cold["compiled"])),
         "second process": lambda result: str(result["jflow"]["compiled"]),
     }
     memory = {
         "Peak MiB: empty cache": _if_cold(_peak),
         "warm cache": lambda result: _peak(result["jflow"]),
-        "PyTorch": lambda result: _peak(result["torch"]),
+        "PyTorch": lambda result: _peak(result["rivals"]["eager"]),
         "Warm cache over PyTorch": lambda result: f"{verdict.relative_memory(result):.2f}",
     }
-    remarks = [f"- `{result['name']}`: {note}." for result in measured for note in _notes(result)]
+    loading = {
+        "First result, s: compiling": lambda result: _first_step(result["compiling"]),
+        "loading": lambda result: _first_step(result["loading"]),
+        "Times sooner": lambda result: f"**{verdict.load_speedup(result):.2f}**",
+        "Threshold": lambda result: str(result["load_threshold"]),
+        "Programs compiled after loading": lambda result: str(result["loading"]["compiled"]),
+        "File, MiB": lambda result: f"{result['file_bytes'] / 2**20:.1f}",
+    }
+    remarks = [f"- `{result['name']}`: {note}." for result in raced for note in _notes(result)]
     remarks += [
         f"- `{result['name']}` **misses**: {'; '.join(misses)}."
         for result in measured
         if (misses := verdict.misses(result))
     ]
     remarks += [
-        f"- `{result['name']}` **failed**: {result['error'].splitlines()[0]}"
+        f"- `{result['name']}` **failed**: {failure.splitlines()[0]}"
         for result in run["rows"]
-        if "error" in result
+        for failure in verdict.failures(result)
     ]
-    heading = [f"`{run['command']}`", *map(environment, measured[:1])]
-    tables = [_table(measured, columns) for columns in (speed, costs, memory)]
-    return "\n\n".join([" on ".join(heading) + ".", *tables, "\n".join(remarks)]).strip()
+    beside_eager = [result for result in raced if "eager" in verdict.rivals(result)]
+    parts = [
+        " on ".join([f"`{run['command']}`", *map(environment, (raced or measured)[:1])]) + ".",
+        _table(beside_eager, speed),
+        _modes_table([result for result in raced if len(result["rivals"]) > 1]),
+        _table([result for result in measured if "loading" in result], loading),
+        _table(beside_eager, costs),
+        _table(beside_eager, memory),
+        "\n".join(remarks),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _modes_table(results: Sequence[Result]) -> str:
+    """A line for each mode of each row."""
+    lines = []
+    for result in results:
+        for mode, side in verdict.sides(result).items():
+            speed = spread = threshold = ""
+            if mode == "jflow":
+                side = result.get("cold", side)
+            else:
+                speed, spread = f"{verdict.relative_speed(result, mode):.2f}", _spread(result, mode)
+            if mode == verdict.fastest(result):
+                speed, threshold = f"**{speed}**", str(result["fastest_threshold"] or "")
+            start = [_first_step(side) + _crowded(result), f"{sum(side['first_steps_s']):.2f}"]
+            lines.append(
+                [result["name"], MODES[mode].label, _step(result, mode), speed, spread, threshold, *start]
+            )
+    first = "Cold first step, s" if all("cold" in result for result in results) else "First step, s"
+    heading = ["Mode", "ms", "jflow's relative speed", "By round", "Threshold", first, "All checked steps, s"]
+    return _lay_out(heading, lines)
 
 
 def _table(results: Sequence[Result], columns: Mapping[str, Callable[[Result], str]]) -> str:
-    lines = [["Row", *columns], ["---"] * (len(columns) + 1)]
-    lines += [[f"`{result['name']}`", *(cell(result) for cell in columns.values())] for result in results]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [[result["name"], *(cell(result) for cell in columns.values())] for result in results]
+    return _lay_out(list(columns), lines)
+
+
+def _lay_out(heading: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    if not lines:
+        return ""
+    table = [
+        ["Row", *heading],
+        ["---"] * (len(heading) + 1),
+        *([f"`{name}`", *rest] for name, *rest in lines),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in table)
 
 
 def _if_cold(cell: Callable[[Result], str]) -> Callable[[Result], str]:
@@ -104,20 +168,22 @@ def _notes(result: Result) -> list[str]:
 
 
 def _process(side: Result) -> str:
-    programs = f", {side['compiled']} compiled, {side['loaded']} loaded" if "compiled" in side else ""
-    return (
-        f"first step {_first_step(side)}s (first {len(side['first_steps_s'])}: "
-        f"{sum(side['first_steps_s']):.2f}s), peak MiB {_peak(side)}{programs}"
-    )
+    steps = side["first_steps_s"]
+    facts = [f"first step {_first_step(side)}s (first {len(steps)}: {sum(steps):.2f}s)"]
+    if "peak_bytes" in side:
+        facts.append(f"peak MiB {_peak(side)}")
+    facts += [f"{side[count]} {count}" for count in ("compiled", "loaded") if count in side]
+    return ", ".join(facts)
 
 
-def _step(result: Result, library: str) -> str:
-    ms = verdict.step_ms(result, library)
-    return f"{ms:.1f}" if ms >= 1 else f"{ms:.3f}"
+def _step(result: Result, mode: str) -> str:
+    ms = verdict.step_ms(result, mode)
+    return f"{ms:.{1 if ms >= 10 else 2 if ms >= 1 else 3}f}"
 
 
-def _spread(result: Result) -> str:
-    ratios = [their / our for our, their in zip(result["jflow"]["rounds_s"], result["torch"]["rounds_s"])]
+def _spread(result: Result, rival: str) -> str:
+    rounds = zip(result["jflow"]["rounds_s"], result["rivals"][rival]["rounds_s"])
+    ratios = [their / our for our, their in rounds]
     return f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 
@@ -130,5 +196,5 @@ def _peak(side: Result) -> str:
     return f"{peak:.1f}" if growth == peak else f"{peak:.0f} (+{growth:.0f})"
 
 
-def _crowded(cold: Result) -> str:
-    return f" ({cold['processes_at_once']} at once)" if cold["processes_at_once"] > 1 else ""
+def _crowded(result: Result) -> str:
+    return f" ({result['processes_at_once']} at once)" if result["processes_at_once"] > 1 else ""

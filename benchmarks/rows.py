@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from benchmarks import workloads
+from benchmarks.modes import RIVALS
 
 MEMORY_LIMIT = 1.2
 GROWTH_LIMIT_BYTES = 2 * 2**20
@@ -16,11 +17,18 @@ GROWTH_LIMIT_BYTES = 2 * 2**20
 FLOAT32 = 1e-4
 # A GPU's convolutions keep 11 bits of each input (TF32), and each library picks its own algorithms.
 CONVOLUTIONS = {"cpu": FLOAT32, "cuda": 5e-3}
+# bfloat16 keeps 8 bits, and each mode rounds in other places. A loss is a mean, so most of that cancels.
+BFLOAT16 = {"cuda": 5e-3}
 
 
 @dataclass(frozen=True)
 class Row:
-    """One workload at one size. The mappings are keyed by device."""
+    """One workload at one size. The mappings are keyed by device.
+
+    `speed` is the least speed relative to PyTorch eager, and `speed_over_fastest` to the fastest rival.
+    A `compiled` row's workload also takes a `Mode`. A row with a `load_speedup` has no rival in PyTorch:
+    it times `load_graph` beside compiling.
+    """
 
     name: str
     workload: Callable[..., workloads.Iterations]
@@ -31,9 +39,16 @@ class Row:
     quick: bool = True
     recording_limit_ms: float | None = None
     endurance_steps: int = 0
+    compiled: bool = False
+    rivals: tuple[str, ...] = ("eager",)
+    speed_over_fastest: Mapping[str, float] = field(default_factory=dict)
+    load_speedup: float | None = None
 
 
 resnet50 = partial(workloads.train, model="resnet50", classes=1000)
+compiled_resnet50 = partial(workloads.train_compiled, model="resnet50", classes=1000)
+inference = partial(workloads.infer_compiled, model="resnet50")
+compiled_row = partial(Row, compiled=True, rivals=tuple(RIVALS), quick=False)
 IMAGE = (3, 224, 224)
 LARGE = (4096, 1024)
 
@@ -67,6 +82,39 @@ ROWS = (
     Row("copy-cast", workloads.cast, LARGE),
     Row("copy-upload", workloads.upload, LARGE, gpu_only=True),
     Row("copy-download", workloads.download, LARGE, gpu_only=True),
+    compiled_row(
+        "compiled-mlp",
+        partial(workloads.train_compiled, model="mlp", classes=10),
+        (32, 64),
+        speed={"cpu": 2.5},
+        quick=True,
+    ),
+    compiled_row(
+        "compiled-resnet50-b1", compiled_resnet50, (1, *IMAGE), speed={"cuda": 3.0}, tolerance=CONVOLUTIONS
+    ),
+    compiled_row(
+        "compiled-resnet50-b16",
+        compiled_resnet50,
+        (16, *IMAGE),
+        speed_over_fastest={"cuda": 1.0},
+        tolerance=CONVOLUTIONS,
+    ),
+    compiled_row("compiled-inference", inference, (1, *IMAGE), tolerance=CONVOLUTIONS),
+    compiled_row(
+        "compiled-module",
+        partial(compiled_resnet50, whole=False),
+        (1, *IMAGE),
+        tolerance=CONVOLUTIONS,
+        rivals=("eager", "compile", "reduce-overhead"),
+    ),
+    compiled_row(
+        "compiled-gpt",
+        partial(workloads.train_gpt_compiled, layers=6, heads=6, width=384),
+        (16, 256),
+        tolerance=BFLOAT16,
+        gpu_only=True,
+    ),
+    compiled_row("load_graph", inference, (1, *IMAGE), rivals=(), load_speedup=5.0),
 )
 
 

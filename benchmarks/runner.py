@@ -1,4 +1,4 @@
-"""What happens inside a worker process: one row under one library."""
+"""What happens inside a worker process: one row in one mode."""
 
 from __future__ import annotations
 
@@ -10,36 +10,45 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import psutil
 
+from benchmarks.modes import MODES
 from benchmarks.rows import Row
 from benchmarks.workloads import synchronize
 
-LIBRARIES = {"jflow": "jflow", "torch": "PyTorch"}
+LIBRARIES = ("jflow", "torch")
 
 # Twice through a training row's two batches, so that the later losses depend on the gradients.
 CHECKED_STEPS = 4
+# A compiled row has four batches, and every mode replays from its fifth step at the latest.
+CHECKED_COMPILED_STEPS = 8
 SAMPLED_ELEMENTS = 256
 
 
 class Runner:
     """Sets a row up, then runs its iterations on request."""
 
-    def __init__(self, library: str, row: Row, device: str, cache: str | None) -> None:
-        if cache is not None:
-            os.environ["JFLOW_CACHE_DIR"] = cache
-        self.library, self.device = library, device
-        self.lib = importlib.import_module(library)
+    def __init__(self, mode: str, row: Row, device: str, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        self.library, self.device = "jflow" if mode == "jflow" else "torch", device
+        self.lib = importlib.import_module(self.library)
         self.lib.backends.cuda.matmul.allow_tf32 = False
         self.lib.backends.cudnn.allow_tf32 = True
-        if library == "torch":
+        if self.library == "torch":
             self.lib.backends.cudnn.benchmark = True
         self.imported_bytes = resident_bytes() if device == "cpu" else 0
-        self.iterations = row.workload(self.lib, device, row.shape)
+        if row.compiled:
+            self.mode, self.checked_steps = MODES[mode](self.lib), CHECKED_COMPILED_STEPS
+            self.iterations = row.workload(self.lib, device, row.shape, self.mode)
+        else:
+            self.checked_steps = CHECKED_STEPS
+            self.iterations = row.workload(self.lib, device, row.shape)
         next(self.iterations)
         synchronize(self.lib, device)
 
@@ -58,7 +67,7 @@ class Runner:
     def warm_up(self) -> dict[str, Any]:
         """Run the first steps, timing them and keeping samples of their results."""
         seconds, samples = [], []
-        for _ in range(CHECKED_STEPS):
+        for _ in range(self.checked_steps):
             start = time.perf_counter()
             results = next(self.iterations)
             synchronize(self.lib, self.device)
@@ -80,6 +89,13 @@ class Runner:
             next(self.iterations)
         synchronize(self.lib, self.device)
         return time.perf_counter() - start
+
+    def save_graph(self, path: str) -> None:
+        self.mode.compiled.save_graph(path)
+
+    def use_graph_file(self, path: str) -> None:
+        """Have the first step load `path`, so that its time includes the loading."""
+        self.mode.graph_file = path
 
     def recording_ms(self, steps: int) -> float:
         """The median time from a step's start until jflow's optimizer asks for the launch."""
@@ -129,9 +145,11 @@ class Runner:
 
 
 def sample(result: Any) -> list[float]:
-    """A number itself, or evenly spread elements of a tensor."""
+    """A number itself, all of an array, or evenly spread elements of a tensor."""
     if isinstance(result, int | float):
         return [result]
+    if isinstance(result, np.ndarray):
+        return result.ravel().tolist()
     stride = result.numel() // SAMPLED_ELEMENTS | 1  # Odd, so as to visit many columns.
     return result.detach().reshape(-1)[::stride].tolist()
 

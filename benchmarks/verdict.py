@@ -5,24 +5,42 @@ from __future__ import annotations
 import statistics
 
 from benchmarks.compare import Result
+from benchmarks.modes import MODES
 from benchmarks.rows import GROWTH_LIMIT_BYTES, MEMORY_LIMIT
 
 
-def round_ms(result: Result, library: str) -> float:
-    """The length of the library's median round."""
-    return 1000 * statistics.median(result[library]["rounds_s"])
+def rivals(result: Result) -> dict[str, Result]:
+    """The measurements of the rivals that did not fail."""
+    return {mode: side for mode, side in result.get("rivals", {}).items() if "error" not in side}
 
 
-def step_ms(result: Result, library: str) -> float:
-    return round_ms(result, library) / result["steps"]
+def sides(result: Result) -> dict[str, Result]:
+    return {"jflow": result["jflow"], **rivals(result)}
 
 
-def relative_speed(result: Result) -> float:
-    return round_ms(result, "torch") / round_ms(result, "jflow")
+def round_ms(result: Result, mode: str) -> float:
+    """The length of the mode's median round."""
+    return 1000 * statistics.median(sides(result)[mode]["rounds_s"])
+
+
+def step_ms(result: Result, mode: str) -> float:
+    return round_ms(result, mode) / result["steps"]
+
+
+def relative_speed(result: Result, rival: str = "eager") -> float:
+    return round_ms(result, rival) / round_ms(result, "jflow")
+
+
+def fastest(result: Result) -> str:
+    return min(rivals(result), key=lambda rival: round_ms(result, rival))
 
 
 def relative_memory(result: Result) -> float:
-    return result["jflow"]["peak_bytes"] / result["torch"]["peak_bytes"]
+    return result["jflow"]["peak_bytes"] / result["rivals"]["eager"]["peak_bytes"]
+
+
+def load_speedup(result: Result) -> float:
+    return result["compiling"]["first_steps_s"][0] / result["loading"]["first_steps_s"][0]
 
 
 def growth_bytes(endurance: Result) -> int:
@@ -30,14 +48,28 @@ def growth_bytes(endurance: Result) -> int:
     return endurance["bytes"][-1] - endurance["bytes"][0]
 
 
+def failures(result: Result) -> list[str]:
+    """The error of a row that failed, or those of its rivals that did."""
+    if "error" in result:
+        return [result["error"]]
+    failed = {mode: side for mode, side in result.get("rivals", {}).items() if "error" in side}
+    return [f"{MODES[mode].label}: {side['error']}" for mode, side in failed.items()]
+
+
 def misses(result: Result) -> list[str]:
     """A phrase for each threshold that a measured row does not meet."""
+    if "loading" in result:
+        return _loading_misses(result)
     ours, found = result["jflow"], []
     threshold, limit = result["speed_threshold"], result["recording_limit_ms"]
-    if threshold is not None and relative_speed(result) < threshold:
-        found.append(f"relative speed {relative_speed(result):.2f} is under {threshold}")
-    if relative_memory(result) > MEMORY_LIMIT:
-        found.append(f"peak memory is {relative_memory(result):.2f}x PyTorch's, over {MEMORY_LIMIT}x")
+    if "eager" in rivals(result):
+        if threshold is not None and relative_speed(result) < threshold:
+            found.append(f"relative speed {relative_speed(result):.2f} is under {threshold}")
+        if relative_memory(result) > MEMORY_LIMIT:
+            found.append(f"peak memory is {relative_memory(result):.2f}x PyTorch's, over {MEMORY_LIMIT}x")
+    best, threshold = fastest(result), result["fastest_threshold"]
+    if threshold is not None and (speed := relative_speed(result, best)) < threshold:
+        found.append(f"speed {speed:.2f} relative to the fastest, {MODES[best].label}, is under {threshold}")
     if limit is not None and ours["recording_ms"] > limit:
         found.append(f"recording takes {ours['recording_ms']:.2f}ms, over {limit}ms")
     if "cold" in result and ours["compiled"]:
@@ -47,4 +79,13 @@ def misses(result: Result) -> list[str]:
             found.append(f"{endurance['new_programs']} new programs after warm-up")
         if growth_bytes(endurance) > GROWTH_LIMIT_BYTES:
             found.append(f"memory grew by {growth_bytes(endurance) / 2**20:.1f}MiB after warm-up")
+    return found
+
+
+def _loading_misses(result: Result) -> list[str]:
+    found = []
+    if load_speedup(result) < result["load_threshold"]:
+        found.append(f"loading is {load_speedup(result):.2f}x sooner, under {result['load_threshold']}x")
+    if compiled := result["loading"]["compiled"]:
+        found.append(f"the loading process compiled {compiled} programs")
     return found

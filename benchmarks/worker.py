@@ -5,11 +5,15 @@ from __future__ import annotations
 import faulthandler
 import multiprocessing
 import time
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from benchmarks.rows import Row
 from benchmarks.runner import Runner
+
+EXIT_SECONDS = 20
 
 _runner: Runner
 
@@ -17,10 +21,12 @@ _runner: Runner
 class Worker:
     """Starts setting up at once. A failure, a crash or a call that outlasts `timeout` raises in `call`."""
 
-    def __init__(self, library: str, row: Row, device: str, cache: str | None, timeout: float) -> None:
+    def __init__(
+        self, mode: str, row: Row, device: str, variables: Mapping[str, str], timeout: float
+    ) -> None:
         self.timeout = timeout
         self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.started = self.process.submit(_serve, timeout, _start, library, row, device, cache)
+        self.started = self.process.submit(_serve, timeout, _start, mode, row, device, variables)
 
     def call(self, method: str, *args: Any) -> Any:
         """Call a method of the runner, and return once its process is idle again."""
@@ -28,6 +34,9 @@ class Worker:
         return self.process.submit(_serve, self.timeout, _call, method, *args).result()
 
     def close(self) -> None:
+        # A process that hangs on its way out would hold up every later row.
+        with suppress(RuntimeError):  # It has already ended.
+            self.process.submit(faulthandler.dump_traceback_later, EXIT_SECONDS, exit=True)
         self.process.shutdown()
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import models
+from benchmarks.modes import Function, Mode
 
 Shape = tuple[int, ...]
 Iterations = Iterator[tuple[Any, ...]]
@@ -183,3 +184,68 @@ def drift(lib: ModuleType, device: str, shape: Shape) -> Iterations:
         optimizer.step()
         total += loss.detach()
         yield (loss,)
+
+
+def train_compiled(
+    lib: ModuleType, device: str, shape: Shape, mode: Mode, *, model: str, classes: int, whole: bool = True
+) -> Iterations:
+    """The loop of `train`, with the whole step compiled, or else only the model."""
+    network = mode.lay_out(with_seeded_weights(lib, getattr(models, model)(lib), device))
+    batches = [tuple(map(mode.lay_out, labelled(lib, shape, classes, device, seed))) for seed in range(4)]
+    optimizer = mode.optimizer(lib.optim.SGD, network.parameters(), lr=0.001, momentum=0.9)
+    yield ()
+    forward = network if whole else mode.module(network)
+
+    def loss_of(x: Any, y: Any) -> Any:
+        return lib.nn.functional.cross_entropy(forward(x), y)
+
+    step = mode.step(_step(mode.loss(loss_of), optimizer)) if whole else _step(loss_of, optimizer)
+    for x, y in cycle(batches):
+        yield (step(x, y).item(),)
+
+
+def train_gpt_compiled(
+    lib: ModuleType, device: str, shape: Shape, mode: Mode, *, layers: int, heads: int, width: int
+) -> Iterations:
+    """A compiled AdamW step of a GPT under bfloat16 autocast, the loss read at every step."""
+    batch, context = shape
+    vocabulary = 65
+    sizes = {"vocabulary": vocabulary, "context": context, "layers": layers, "heads": heads, "width": width}
+    gpt = with_seeded_weights(lib, models.gpt(lib, fused_attention=True, **sizes), device)
+    optimizer = mode.optimizer(lib.optim.AdamW, gpt.parameters(), lr=0.0001, weight_decay=0.1)
+    texts = np.random.default_rng(1).integers(vocabulary, size=(4, batch, context + 1))
+    batches = [
+        [lib.tensor(part.copy(), device=device) for part in (text[:, :-1], text[:, 1:])] for text in texts
+    ]
+    yield ()
+
+    def loss_of(x: Any, y: Any) -> Any:
+        with lib.autocast(device, dtype=lib.bfloat16):
+            return lib.nn.functional.cross_entropy(gpt(x).view(-1, vocabulary), y.view(-1))
+
+    step = mode.step(_step(mode.loss(loss_of), optimizer))
+    for x, y in cycle(batches):
+        yield (step(x, y).item(),)
+
+
+def infer_compiled(lib: ModuleType, device: str, shape: Shape, mode: Mode, *, model: str) -> Iterations:
+    """A compiled model's logits, brought to the host at every step."""
+    network = mode.lay_out(with_seeded_weights(lib, getattr(models, model)(lib), device)).eval()
+    batches = [mode.lay_out(normal(lib, shape, device, seed)) for seed in range(4)]
+    yield ()
+    compiled = mode.module(network)
+    for x in cycle(batches):
+        with lib.no_grad():
+            logits = compiled(x)
+        yield (logits.cpu().numpy(),)
+
+
+def _step(loss_of: Function, optimizer: Any) -> Function:
+    def step(x: Any, y: Any) -> Any:
+        optimizer.zero_grad()
+        loss = loss_of(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
