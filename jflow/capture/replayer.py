@@ -53,6 +53,7 @@ class Replayer:
         self.snapshots = Snapshots(function, name)
         self.states: dict[Any, dict[Any, Entry]] = {}
         self.recordings = self.replays = 0
+        self.latest_regions: list[Region] = []
         self._novelties = self._rest = 0
         self._facts: Any = ()  # of the latest call with a new signature
         self._refusal: Refusal | None = None  # the latest
@@ -60,7 +61,8 @@ class Replayer:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scope = threads.scope
-        if self._rest or scope.capture is not None or stack.levels or debug.watching:
+        is_inside = scope.capture is not None or scope.journal is not None or stack.levels
+        if self._rest or is_inside or debug.watching:
             self._rest = max(self._rest - 1, 0)
             return self.function(*args, **kwargs)
         with lock:
@@ -131,7 +133,7 @@ class Replayer:
         result, outcome, entry.regions, needs_whole_storages = record(
             self.function, invocation, snapshots.reach
         )
-        self.recordings += 1
+        self.recordings, self.latest_regions = self.recordings + 1, entry.regions
         self._log(f"recorded {sum(region.size for region in entry.regions)} ops", entry.regions)
         if needs_whole_storages and snapshots.sliding:
             snapshots.sliding = False

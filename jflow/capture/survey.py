@@ -40,7 +40,7 @@ _WRAPPED = {
 class Wrapper:
     """Only its `__wrapped__` is state."""
 
-    __wrapped__: Any
+    __wrapped__: Any = None
 
 
 class Place(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from jflow.core.dispatch import OMITTED, apply
 from jflow.core.mutation import assign_out, assign_result
 from jflow.core.tensor import Tensor
+from jflow.engine.scope import threads, without_autocast
 from jflow.ops.declare import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,6 +39,8 @@ def in_place_form(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(function)
     def update(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if threads.autocast is not None:
+            return without_autocast(update, input, *args, **kwargs)
         return assign_result(input, function(input, *args, **kwargs), name)
 
     update.__name__ = update.__qualname__ = name
@@ -62,7 +65,7 @@ def function_form(op: Op) -> Callable[..., Any]:
                 raise TypeError(f"{op.name}() {problem} `{name}`")
             placed += [OMITTED] * (at + 1 - len(placed))
             placed[at] = arg
-        return deliver(apply(op, placed), out, op.name)
+        return apply(op, placed) if out is None else deliver(without_autocast(apply, op, placed), out, op.name)
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__, function.__module__ = op.kernel.__doc__, "jflow.core.functions"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +23,8 @@ from jflow.ops import creation
 
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
+
+_scale: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("scale", default=None)
 
 
 class RemovableHandle:
@@ -102,6 +106,16 @@ def differentiate(
     return [found.get(target) for target in targets or ()]
 
 
+@contextmanager
+def scaled_losses(scale: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
+    """In the block, `backward` starts from `scale(loss)`. It is how `nn.Graph` reaches the user's own call."""
+    token = _scale.set(scale)
+    try:
+        yield
+    finally:
+        _scale.reset(token)
+
+
 @method
 def backward(
     tensors: Any,
@@ -111,6 +125,9 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradient of this tensor to the `.grad` of every leaf that it comes from, or of `inputs`."""
+    if (scale := _scale.get()) is not None:
+        with scaled_losses(None):  # a backward pass inside this one has scaled gradients already
+            return backward([*map(scale, listed(tensors))], gradient, retain_graph, create_graph, inputs)
     targets = None if inputs is None else list(dict.fromkeys(listed(inputs)))
     for target, grad in zip(
         targets or (), differentiate(tensors, gradient, targets, retain_graph, create_graph)

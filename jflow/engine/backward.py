@@ -10,7 +10,7 @@ from typing import Any
 from jflow.engine import schedule
 from jflow.engine.debug import AnomalyError
 from jflow.engine.gradients import accumulation
-from jflow.engine.scope import threads
+from jflow.engine.scope import threads, without_autocast
 from jflow.engine.tape import Edge, Node, Tracked, record_tracked
 
 
@@ -30,7 +30,7 @@ def run_backward(
         # Hooks and custom functions may call modules. That is no new batch, and no new forward pass.
         threads.grad_enabled, scope.in_module, scope.after_backward = create_graph, True, False
         scope.input_bytes = -math.inf  # what the tape held until now is no growth, and no reason to cut
-        walk.run(roots)
+        without_autocast(walk.run, roots)
     finally:
         threads.grad_enabled, scope.in_module, scope.input_bytes = outer
     if not create_graph:

@@ -45,7 +45,10 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
     scope = threads.scope
     with lock:
         if scope.capture is not None:
-            return scope.capture.record(call, values, numbers)
+            outputs = scope.capture.record(call, values, numbers)
+            if scope.journal is not None:
+                scope.journal.append((call, values, numbers, tuple(outputs)))
+            return outputs
         if scope.node_count >= scope.node_limit or scope.input_bytes > schedule.INPUT_LIMIT:
             schedule.relieve(scope)
         graph = None
@@ -76,6 +79,8 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
                 zip(outputs[-len(call.updated) :], map(values.__getitem__, call.updated))
             )
         scope.node_count += 1
+    if scope.journal is not None:
+        scope.journal.append((call, values, numbers, tuple(outputs)))
     if debug.watching:
         debug.inspect(call, values, outputs)
     return outputs

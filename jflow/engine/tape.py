@@ -14,6 +14,7 @@ from jflow.engine.devices import device
 from jflow.engine.errors import user_line
 from jflow.engine.gradients import Derivative
 from jflow.engine.recording import record
+from jflow.engine.scope import threads
 from jflow.engine.values import Numbers, Value
 
 Edge = tuple["Node", int]  # a node and one of its outputs
@@ -40,6 +41,8 @@ class Node:
         self.observers: dict[int, Callable[[Tracked], None]] | None = None  # they see it after the hooks
         if debug.anomalies:
             self.line = user_line()
+        if (journal := threads.scope.journal) is not None:
+            journal.append(self)
 
     def name(self) -> str:
         raise NotImplementedError
