@@ -6,6 +6,7 @@ from math import e, inf, nan, pi
 
 from jflow.core.functions import *
 from jflow.core.copying import *
+from jflow.core.dlpack import *
 from jflow.core.factories import *
 from jflow.core.indexing import *
 from jflow.core.random import *
@@ -25,9 +26,14 @@ from jflow.engine.devices import device
 from jflow.engine.errors import OutOfMemoryError
 from jflow.engine.schedule import synchronize
 from jflow.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from jflow.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from jflow.backends import set_float32_matmul_precision
 from jflow.compile import oneflow_compile
-from jflow import autograd, backends, cuda, nn, optim, runtime, vision
+from jflow.custom import custom_op
+from jflow.generated import codegen
+from jflow.pure import functional
+from jflow.func import vmap
+from jflow import amp, autograd, backends, cuda, func, nn, optim, runtime, utils, vision
 
 __version__ = "0.1.0"
 

@@ -5,7 +5,10 @@ from jflow.core import functions
 # isort: split
 from jflow.core import copying, exchange, factories, gradients, indexing, operators, overloads, random, views
 
+# isort: split
+from jflow.core import dlpack
+
 __all__ = [
-    "copying", "exchange", "factories", "functions", "gradients", "indexing", "operators", "overloads",
-    "random", "views",
+    "copying", "dlpack", "exchange", "factories", "functions", "gradients", "indexing", "operators",
+    "overloads", "random", "views",
 ]  # fmt: skip

@@ -32,7 +32,8 @@ def clone(input: Tensor, *, memory_format: object = None) -> Tensor:
 
 def _moved(input: Tensor, target: devices.device) -> Tensor:
     edge = input._history() if threads.grad_enabled else None
-    if input._layout is not None and (input.is_cpu or target is devices.CPU) and not threads.scope.capture:
+    is_recorded = threads.scope.capture or input._level
+    if input._layout is not None and (input.is_cpu or target is devices.CPU) and not is_recorded:
         # The host slices a view for nothing, where a program would have to be compiled.
         host = input._fetch()
         value = Value.from_host(host, input.device, borrowed=input.is_cuda or input._storage.value is None)

@@ -492,6 +492,8 @@ def cumsum(input: Tensor, dim: builtins.int, *, dtype: jflow.core.dtypes.dtype |
     """The running sum along `dim`."""
 def cumsum_(input: Tensor, dim: builtins.int, *, dtype: jflow.core.dtypes.dtype | None = None) -> Tensor:
     """The running sum along `dim`."""
+def derive_key(key: tuple[builtins.int, builtins.int], salt: tuple[builtins.int, builtins.int], *, out: Tensor | Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    """The two words of an unrelated key, for each element of `salt`."""
 def diag(input: Tensor, diagonal: builtins.int = 0, *, out: Tensor | None = None) -> Tensor:
     """A copy of a matrix's diagonal, or the matrix that has a vector on its diagonal."""
 def div(input: Tensor | builtins.complex, other: Tensor | builtins.complex, *, out: Tensor | None = None) -> Tensor:
@@ -928,6 +930,10 @@ def trunc_(input: Tensor) -> Tensor:
     """Round toward zero."""
 def trunc_divide(input: Tensor | builtins.complex, other: Tensor | builtins.complex, *, out: Tensor | None = None) -> Tensor:
     """Divide and round toward zero. An integer divided by zero gives 0."""
+def unscale_gradients(gradients: Sequence[Tensor], scale: Tensor, *, out: Tensor | Sequence[Tensor] | None = None) -> Any:
+    """Divide the gradients by `scale`, and return whether any is then infinite or NaN."""
+def update_scale(scale: Tensor, streak: Tensor, overflows: Sequence[Tensor], growth: Tensor | builtins.complex, backoff: Tensor | builtins.complex, interval: Tensor | builtins.complex, *, out: Tensor | Sequence[Tensor] | None = None) -> Any:
+    """Shrink `scale` after an overflow, and grow it after a `streak` of `interval` steps with none."""
 def var(input: Tensor, dim: builtins.int | Sequence[builtins.int] | None = None, unbiased: builtins.bool | None = None, keepdim: builtins.bool = False, *, correction: builtins.float | None = None, out: Tensor | None = None) -> Tensor:
     """The variance along `dim`, over `n - correction`. The correction is 1 unless `unbiased` is false."""
 def var_mean(input: Tensor, dim: builtins.int | Sequence[builtins.int] | None = None, unbiased: builtins.bool | None = None, keepdim: builtins.bool = False, *, correction: builtins.float | None = None, out: Tensor | Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:

@@ -52,8 +52,8 @@ def _part(part: Any) -> Any:
         raise IndexError(f"a tensor used as an index must be of integers or bools, but it is {dtype}")
     if dtype == np.uint8:  # a mask, as in PyTorch
         return part.bool()
-    # A 0-d integer makes a view, so its value is needed now.
-    return part.item() if kind(dtype) == "i" and not part.ndim else part
+    # A 0-d integer makes a view, so its value is needed now. Inside a transform it may have none.
+    return part.item() if kind(dtype) == "i" and not part.ndim and not part._level else part
 
 
 def _width(part: Any) -> int:
@@ -83,7 +83,7 @@ def _walk(layout: Layout, parts: list[Any], picks: list[Pick]) -> Layout:
         elif part is ...:
             dim, skipped = dim + skipped, 0
         else:
-            if not part.ndim:
+            if not _width(part):
                 layout, part = layout.unsqueeze(dim), part.reshape(1)
             picks.append(Pick(dim, part))
             covered = layout.shape[dim : dim + _width(part)]
@@ -130,7 +130,8 @@ def __getitem__(self: Tensor, subscript: Any) -> Tensor:
         # NumPy serves a result whose size varies with no compile, and copies only what is picked from memory.
         if not _needs_tape(view) and (view._storage.is_shared() or any(pick.is_mask for pick in picks)):
             for tensor in (view, *indices):
-                tensor._fetch()
+                if not tensor._level:
+                    tensor._fetch()
     return apply(kernels.index, (view, indices, dims))
 
 
@@ -159,7 +160,8 @@ def _put(view: Tensor, picks: list[Pick], value: Any, accumulate: bool) -> None:
     values = as_source(view, value)
     operands = [values, *(pick.selector for pick in picks)]
     storage = view._storage
-    on_host = storage.is_shared() or all(tensor._storage.is_on_host() for tensor in (view, *operands))
+    in_numpy = storage.is_shared() and view.is_cpu
+    on_host = in_numpy or all(tensor._storage.is_on_host() for tensor in (view, *operands))
     if on_host and not _needs_tape(view, values):
         indices, dims = _as_integers(picks)
         where = kernels.subscript(view._geometry.shape, [index._fetch() for index in indices], dims)

@@ -39,6 +39,10 @@ class Methods:
         ...
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         """Tensors that are copied together, and share a storage, share the copy of it."""
+    def __dlpack__(self, *, stream: Any = None, max_version: tuple[builtins.int, builtins.int] | None = None, dl_device: tuple[builtins.int, builtins.int] | None = None, copy: builtins.bool | None = None) -> Any:
+        ...
+    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+        ...
     def __eq__(self, other: Any) -> Tensor:
         ...
     def __float__(self) -> builtins.float:
@@ -482,6 +486,8 @@ class Methods:
         """Which elements are NaN."""
     def item(self) -> Any:
         """The only element, as a Python number."""
+    def jax(self) -> Any:
+        """The elements as a JAX array on the same buffer. Later changes to the tensor leave it as it is."""
     def le(self, other: Tensor | builtins.complex) -> Tensor:
         """`input <= other`."""
     def le_(self, other: Tensor | builtins.complex) -> Tensor:

@@ -16,6 +16,7 @@ from jflow.core.mutation import assign
 from jflow.core.tensor import Tensor
 from jflow.core.views import broadcast_shapes
 from jflow.engine import devices
+from jflow.engine.levels import stack
 from jflow.engine.random import RandomState
 from jflow.ops import random as kernels
 from jflow.ops.arrays import is_inexact, kind
@@ -69,8 +70,15 @@ initial_seed = default_generator.initial_seed
 get_rng_state, set_rng_state = default_generator.get_state, default_generator.set_state
 
 
-def next_key(generator: Generator | None = None) -> tuple[int, int]:
-    return (generator or default_generator)._state.next_key()
+def next_key(generator: Generator | None = None) -> tuple[Any, Any]:
+    """Two words: integers or, inside a transform, maybe 0-d tensors."""
+    state = (generator or default_generator)._state
+    for level in stack.levels:
+        state = level.random or state
+    key = state.next_key()
+    for level in stack.levels:
+        key = level.key(key)
+    return key
 
 
 def _draw(

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jflow.core.layout import Layout
-from jflow.engine import transfers
+from jflow.engine import sharing, transfers
 from jflow.engine.binding import OpCall, Static, binder
 from jflow.engine.devices import CPU, SMALL_TRANSFER
+from jflow.engine.levels import clock
 from jflow.engine.recording import record, replace
 from jflow.engine.scope import lock, threads
 from jflow.engine.values import Numbers, Spec, Value
@@ -19,20 +20,32 @@ from jflow.ops import views
 
 
 class Storage:
-    """While NumPy shares its elements, or writes to a few, they are in `memory` and not in `value`."""
+    """While NumPy shares its elements, or writes to a few, they are in `memory` and not in `value`.
+
+    While another library shares them on a GPU, `buffer` gives them, until a write, which JAX cannot do there.
+    """
 
     _is_shared: Callable[[], object] | None = None
+    buffer: Callable[[], Any] | None = None
 
     def __init__(self, value: Value | None, spec: Spec, memory: Any = None) -> None:
         self.value: Any = value
         self.spec = spec
         self.memory = memory
+        self.epoch = clock.epoch
 
     @staticmethod
     def sharing(array: np.ndarray) -> Storage:
         """A storage on a contiguous array that its owner may go on using."""
         storage = Storage(None, Spec(array.shape, array.dtype, CPU), array)
         storage._is_shared = lambda: True
+        return storage
+
+    @staticmethod
+    def on_buffer(array: Any, again: Callable[[], Any] | None) -> Storage:
+        """A storage on a JAX array whose elements its owner may change. `again` gives it up to date."""
+        storage = Storage(None, Spec(array.shape, array.dtype, sharing.placement_of(*array.devices())))
+        storage.buffer, storage._is_shared = again or (lambda: array), lambda: True
         return storage
 
     def is_shared(self) -> bool:
@@ -48,13 +61,17 @@ class Storage:
                 if layout is not None or self.is_shared():
                     return Value.from_host(_strided(self.memory, layout), borrowed=True)
                 self._settle()
-            value = self.value
+            value = self.value or self._copy_buffer()
             if layout is None:
                 return value
             if on_host and self.spec.device is CPU and transfers.is_on_host(value):
                 return Value.from_host(self._host_view(value, layout))
             call, starts = view_call(self.spec, layout)
             return record(call, [value], starts)[0]
+
+    def _copy_buffer(self) -> Value:
+        assert self.buffer is not None
+        return Value.from_jax(sharing.copy_of(self.buffer(), self.spec.device), self.spec.device)
 
     def fetch(self, layout: Layout | None) -> Any:
         """The elements in `layout` as a NumPy array, not to be written to. It compiles only if it must."""
@@ -77,6 +94,11 @@ class Storage:
     def write(self, layout: Layout | None, value: Value) -> None:
         """Put `value`, which nothing else has written, in place of the elements in `layout`, or of all."""
         with lock:
+            if value.level is not None:
+                self.admit(value)
+            if self.buffer is not None:
+                self.leave_window()
+                self.value, self.buffer, self._is_shared = self._copy_buffer(), None, None
             if layout is not None or self.memory is not None:
                 self.leave_window()
                 in_numpy = layout is not None and transfers.is_on_host(value) and self.is_on_host()
@@ -88,8 +110,14 @@ class Storage:
                 if layout is not None:
                     call, starts = write_call(self.spec, layout)
                     (value,) = record(call, [self.value, value], starts)
-            replace(self.value, value)
+            if self.value.level is None:
+                replace(self.value, value)
             self.value = value
+
+    def admit(self, value: Value) -> None:
+        """Refuse a transform's value, if this storage would carry it out of the transform."""
+        if value.level is not None and self.epoch < value.level.epoch:
+            raise value.level.unwritable()
 
     def is_on_host(self) -> bool:
         return self.memory is not None or (self.spec.device is CPU and transfers.is_on_host(self.value))
@@ -106,7 +134,7 @@ class Storage:
         with lock:
             self.leave_window()
             if self.memory is None:
-                self.memory = np.array(transfers.peek(self.value), order="C")
+                self.memory = sharing.surrender_memory(self)
                 self.value = None
             if not self.memory.flags.writeable:
                 raise RuntimeError(
@@ -124,7 +152,16 @@ class Storage:
             if loan is None:
                 loan = _Loan(self.writable(None))
                 self._is_shared = weakref.ref(loan)
-            return _strided(np.asarray(loan), layout)
+            return _strided(np.asarray(loan).view(self.spec.dtype), layout)
+
+    def share_buffer(self) -> Any:
+        """The elements on a GPU, as a JAX array whose buffer another library may write to."""
+        with lock:
+            self.leave_window()
+            if self.buffer is None:
+                array = sharing.surrender_buffer(self)
+                self.value, self.buffer, self._is_shared = None, lambda: array, lambda: True
+            return self.buffer()
 
     def _settle(self) -> None:
         if self.memory is not None:
@@ -148,13 +185,16 @@ class ReadOnlyStorage(Storage):
     def share(self, layout: Layout | None) -> Any:
         return np.array(self.fetch(layout))
 
+    def share_buffer(self) -> Any:
+        return sharing.copy_of(sharing.lend(self.value), self.spec.device)
+
 
 class _Loan:
     """The base of every array given to the user, so that it dies with the last of them."""
 
     def __init__(self, memory: np.ndarray) -> None:
         self.memory = memory
-        self.__array_interface__ = memory.__array_interface__
+        self.__array_interface__ = memory.view(f"V{memory.itemsize}").__array_interface__
 
 
 def _strided(array: Any, layout: Layout | None) -> Any:

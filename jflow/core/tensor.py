@@ -14,6 +14,7 @@ from jflow.core.methods import Methods
 from jflow.core.printing import format_tensor
 from jflow.core.storage import Storage
 from jflow.engine import backward, devices, schedule
+from jflow.engine.levels import Level, clock
 from jflow.engine.scope import lock
 from jflow.engine.tape import Edge, Node, Tracked
 from jflow.engine.values import Spec, Value
@@ -69,7 +70,14 @@ class Tensor(Methods):
     is_local = True
 
     def __repr__(self) -> str:
+        if (level := self._level) is not None:
+            return f"tensor(<{self._spec} inside {level.name}>)"
         return format_tensor(self)
+
+    @property
+    def _level(self) -> Level | None:
+        """The transform inside which alone it has a meaning."""
+        return self._storage.value and self._storage.value.level
 
     @property
     def _spec(self) -> Spec:
@@ -264,6 +272,8 @@ class Tensor(Methods):
     def _accumulate(self, gradient: Tracked) -> None:
         with lock:
             grad = self._grad
+            if gradient[0].level is not None:
+                self._storage.admit(gradient[0])
             if gradient[0].spec is not self._storage.spec:
                 _check_gradient(self._spec, gradient[0].spec)
             if grad is None:
@@ -302,6 +312,7 @@ def wrap(value: Value, edge: Edge | None = None) -> Tensor:
     tensor = _new(Tensor)
     storage = tensor._storage = _new(Storage)  # quicker than its constructor, on a hot path
     storage.value, storage.spec, storage.memory = value, value.spec, None
+    storage.epoch = clock.epoch
     tensor._edge = edge
     tensor._layout = tensor._grad = tensor._family = None
     return tensor

@@ -58,3 +58,38 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree like `tree`, with `function` of each of its leaves."""
     leaves: list[Any] = []
     return unflatten(flatten(tree, leaves), map(function, leaves))
+
+
+def spread(prefix: Any, shape: Branch | None, name: str, *, exactly: bool = False) -> list[Any]:
+    """For each leaf of `shape`, what `prefix` has there. Unless `exactly`, a leaf may cover a branch."""
+    if shape is None and isinstance(prefix, tuple) and len(prefix) == 1 and not exactly:
+        (prefix,) = prefix
+    leaves: list[Any] = []
+    own = flatten(prefix, leaves)
+    return list(_spread(own, iter(leaves), shape, name, exactly))
+
+
+def _spread(own: Branch | None, leaves: Iterator[Any], shape: Branch | None, name: str, exactly: bool) -> Any:
+    if own is None and (shape is None or not exactly):
+        return [next(leaves)] * _size(shape)
+    if own is None or shape is None or _labels(own).keys() != _labels(shape).keys():
+        raise ValueError(
+            f"{name} cannot be matched up: {_outline(own)} stands where there is {_outline(shape)}"
+        )
+    theirs = _labels(shape)
+    parts = {key: _spread(child, leaves, theirs[key], name, exactly) for key, child in _labels(own).items()}
+    return [leaf for key in theirs for leaf in parts[key]]
+
+
+def _labels(shape: Branch) -> dict[Any, Branch | None]:
+    return dict(zip((*shape.keys, *shape.fields) or range(len(shape.children)), shape.children))
+
+
+def _size(shape: Branch | None) -> int:
+    return 1 if shape is None else sum(map(_size, shape.children))
+
+
+def _outline(shape: Branch | None) -> str:
+    if shape is None:
+        return "a single item"
+    return f"a {shape.type.__name__} of {list(shape.keys + shape.fields) or len(shape.children)}"

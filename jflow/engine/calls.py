@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jflow.engine import preloaded
 from jflow.engine.devices import device
 from jflow.engine.errors import OutOfMemoryError
 from jflow.engine.values import Spec, Value
@@ -96,6 +97,8 @@ class Call:
     @cached_property
     def outputs(self) -> tuple[Spec, ...]:
         self.device.jax  # noqa: B018 - a missing GPU is an error of its own, not the op's
+        if (known := preloaded.recall(self)) is not None:
+            return tuple(Spec(shape, dtype, self.device) for shape, dtype in known)
         fault = (jax.ShapeDtypeStruct((), np.int64),) * 3
         arrays = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in self.inputs]
         with jax.enable_x64(True):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jflow.engine.binding import binder
@@ -38,11 +39,14 @@ class GradientCall(Call):
         )
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        derivative, rest = self.derivative, iter(arrays)
+        # Inside shard_map, `jax.vjp` would sum over devices the gradient of an input that does not vary.
+        axes = varying_axes(arrays)
+        derivative, rest = self.derivative, (varying(array, axes) for array in arrays)
         saved = {at: next(rest) for at in derivative.saved_inputs}
         output = next(rest) if derivative.saves_output else None
         grads = [next(rest) if present else None for present in self.given]
-        inputs = [saved[at] if at in saved else _full(0, s) for at, s in enumerate(derivative.forward.inputs)]
+        specs = enumerate(derivative.forward.inputs)
+        inputs = [saved[at] if at in saved else varying(_full(0, spec), axes) for at, spec in specs]
         return derivative.forward.pull_back(inputs, numbers, output, grads, derivative.needs)
 
 
@@ -55,7 +59,17 @@ class _Sum(Call):
 
 
 def _full(number: int, spec: Spec) -> Any:
-    return jnp.full(spec.shape, number, jnp.result_type(spec.dtype))
+    return jnp.full(spec.shape, number, jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def varying_axes(arrays: Sequence[Any]) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which any of `arrays` differs from device to device."""
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def varying(array: Any, axes: frozenset[Any]) -> Any:
+    missing = axes and axes - varying_axes([array])
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
 @lru_cache(maxsize=8192)

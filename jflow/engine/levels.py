@@ -11,6 +11,7 @@ from jflow.engine.values import Numbers, Spec, Value
 if TYPE_CHECKING:
     from jflow.engine.calls import Call
     from jflow.engine.devices import device
+    from jflow.engine.random import RandomState
 
 
 class Stack(threading.local):
@@ -34,6 +35,7 @@ class Level:
     """It is in force inside a `with` block, which a backward pass may enter again."""
 
     name: str
+    random: RandomState | None = None  # it takes the place of every generator
 
     def __init__(self) -> None:
         self.epoch = clock.epoch = clock.epoch + 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from jflow.engine import launches, schedule
 from jflow.engine.devices import CPU, SMALL_TRANSFER, device
+from jflow.engine.levels import stack
 from jflow.engine.scope import threads
 from jflow.engine.values import Value
 
@@ -33,6 +34,7 @@ def peek(value: Value) -> Any:
         value.array.copy_to_host_async()
     launches.wait_for(value)
     value.check()
+    value.was_peeked = True
     return np.asarray(value.array)
 
 
@@ -46,6 +48,8 @@ def fetch(value: Value) -> Any:
 
 def move(value: Value, target: device) -> Value:
     """A new value with the same elements, on `target`."""
+    if value.level is not None and value.level in stack.levels:
+        return value.level.move(value, target)
     capture = threads.scope.capture
     if capture is not None and not capture.is_constant(value):
         return capture.move(value, target)
@@ -57,6 +61,7 @@ def move(value: Value, target: device) -> Value:
     schedule.compute([value])
     launches.wait_for(value, only_checks=True)
     value.check()
+    value.was_peeked = True  # virtual devices may share a buffer
     return _put(value.array, target)
 
 

@@ -16,13 +16,17 @@ from jflow.ops.arrays import cast, namespace
 from jflow.ops.context import context
 
 JUST_FAILED = -1  # the engine replaces it by the op's position in the program
-_BAD_WEIGHTS, _BAD_COUNT = -1, -2
+_TOO_WIDE, _BAD_WEIGHTS, _BAD_COUNT = 0, -1, -2
 
 
 def describe(index: int, size: int) -> Exception:
-    """The error that a fault stands for. Negative sizes are codes for the checks that are not on an index."""
+    """The error that a fault stands for. Sizes below 1 are codes for the checks that are not on an index."""
     if size == _BAD_WEIGHTS:
         return RuntimeError("weights must be finite and not negative, and each row needs one above 0")
+    if size == _TOO_WIDE:
+        return OverflowError(
+            f"{index} does not fit in the int32 that it is traced with; use custom_op(x64=True)"
+        )
     if size < 0:
         expected = _BAD_COUNT - size
         return RuntimeError(
@@ -49,6 +53,14 @@ def check_count(count: Any, expected: int) -> None:
 
 def check_weights(valid: Any) -> None:
     _report(~valid, cast(valid, "int32"), _BAD_WEIGHTS)
+
+
+def narrowed(integers: Any) -> Any:
+    """int64 as int32, which each of them must fit."""
+    result = cast(integers, "int32")
+    if integers.size:
+        _report(result != integers, integers, _TOO_WIDE)
+    return result
 
 
 def checked(index: Any, size: int, *, negative: bool = False) -> Any:

@@ -91,6 +91,15 @@ def gaussian(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return _draw(key, shape, transform)
 
 
+@op(host="always", differentiable=False, expose="nowhere")
+def derive_key(key: Key, salt: Key) -> tuple[Array, Array]:
+    """The two words of an unrelated key, for each element of `salt`."""
+    xp = context.namespace
+    low, high = xp.broadcast_arrays(*(xp.asarray(word).astype("uint32") for word in salt))
+    first, second = threefry(key, low, high, rounds=20)
+    return first.astype("int32"), second.astype("int32")
+
+
 @op(host="always", expose="nowhere")
 def draw_uniform(
     key: Key, shape: tuple[int, ...], dtype: np.dtype, low: Scalar = 0, high: Scalar = 1
