@@ -99,7 +99,7 @@ class CompiledFunction(Wrapper):
         result = self.replayer(args, kwargs)
         if self._programs_filed != (built := totals.compiled + totals.loaded):
             self._programs_filed = built
-            if self._archive.collect(self.replayer.regions()):
+            if self._archive.collect(self.replayer.programs()):
                 self.save_graph(path)
         return result
 
@@ -111,7 +111,7 @@ class CompiledFunction(Wrapper):
 
     def save_graph(self, path: File) -> None:
         """Write the machine code for every signature that is cached, for `load_graph` in another process."""
-        self._archive.collect(self.replayer.regions())
+        self._archive.collect(self.replayer.programs())
         if not self._archive.programs:
             raise RuntimeError(
                 f"{self.replayer.name} has no graph to save: call it first, "

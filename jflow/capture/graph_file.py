@@ -17,7 +17,6 @@ import jaxlib
 
 from jflow.engine import cache, compiler, disk_cache, preloaded
 from jflow.engine.devices import device
-from jflow.engine.program import Region
 from jflow.engine.variants import Variant
 
 FORMAT = 1
@@ -45,21 +44,17 @@ class Archive:
     programs: dict[bytes, dict[str, Any]] = field(default_factory=dict)  # for each, its device and keys
     calls: dict[str, preloaded.Traced] = field(default_factory=dict)
 
-    def collect(self, regions: set[Region]) -> bool:
-        """Add every program that one of `regions` is part of. True if any is new."""
-        entries = [*cache.entries.values(), *(region.entry for region in regions if region.entry)]
-        variants = [
-            v for each in entries if not regions.isdisjoint(each.program.calls) for v in each.variants
-        ]
-        return sum(map(self._add, variants)) > 0
+    def collect(self, entries: Iterable[cache.Entry]) -> bool:
+        """Add their executables. True if any is new."""
+        return sum(self._add(variant) for entry in entries for variant in entry.variants) > 0
 
     def _add(self, variant: Variant) -> bool:
-        keys = {preloaded.digest(variant, compiler.options(variant)), variant.text_digest} - {None}
-        if any(keys <= set(known["keys"]) for known in self.programs.values()):
+        keys = {"calls": preloaded.digest(variant, compiler.options(variant)), "text": variant.text_digest}
+        keys = {kind: key for kind, key in keys.items() if key}
+        if any(keys.items() <= known["keys"].items() for known in self.programs.values()):
             return False
         data = variant.loaded_from or disk_cache.pack(variant.executable, variant.bytes_needed)
-        known = self.programs.setdefault(data, {"device": str(variant.program.device), "keys": []})
-        known["keys"] = sorted({*known["keys"], *keys})
+        self.programs.setdefault(data, {"device": str(variant.program.device), "keys": {}})["keys"] |= keys
         for call, *_ in variant.program.steps:
             if described := preloaded.describe(call):
                 outputs = [(spec.shape, spec.dtype) for spec in call.outputs]
@@ -108,14 +103,14 @@ class Archive:
         for data, program in programs.items():
             ready = at_once and (not moved or program["device"] in devices)
             stored = disk_cache.unpack(data, device(program["device"]).jax) if ready else data
-            preloaded.executables.update(dict.fromkeys(program["keys"], stored))
+            preloaded.executables.update(dict.fromkeys(program["keys"].values(), stored))
         self.programs |= programs
         self.calls |= {described: preloaded.Traced(*traced) for described, traced in calls.items()}
         preloaded.calls |= self.calls
 
     def withdraw(self) -> None:
         for program in self.programs.values():
-            for key in program["keys"]:
+            for key in program["keys"].values():
                 preloaded.executables.pop(key, None)
 
 

@@ -23,8 +23,9 @@ _LIBRARIES = {
     "scipy",
     *sys.stdlib_module_names,
 }
-# Nor does anything that these call matter to a replay: tracing a kernel, an import, a log line.
+# Nor does anything that these call matter to a replay: tracing a kernel, a launch, an import, a log line.
 _SELF_CONTAINED = {"jax", "importlib", "logging", "warnings", "_frozen_importlib"}
+_SELF_CONTAINED |= {"jflow.engine.execution", "jflow.engine.devices"}
 # Code with one of these names may read any attribute.
 _REFLECTION = {"getattr", "hasattr", "vars", "dir", "attrgetter", "asdict", "astuple", "__dict__"}
 _GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
@@ -40,7 +41,8 @@ def is_library(module_name: object) -> bool:
 
 
 def _is_self_contained(frame: FrameType) -> bool:
-    return package_of(frame.f_globals.get("__name__")) in _SELF_CONTAINED or frame.f_code.co_name == "__del__"
+    module = frame.f_globals.get("__name__")
+    return not _SELF_CONTAINED.isdisjoint((module, package_of(module))) or frame.f_code.co_name == "__del__"
 
 
 class Names(NamedTuple):
@@ -98,8 +100,9 @@ class Reach:
 
     def names(self, name: object, value: Any) -> bool:
         """Whether the code may use the attribute `name`, which now holds `value`."""
-        is_callable = callable(value) or isinstance(value, classmethod | property)
-        return name in self.attributes or (name in self.methods and is_callable)
+        if name in self.methods and name not in self.attributes:
+            return callable(value) or isinstance(value, classmethod | property)
+        return name in self.attributes
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from jflow.capture.invocation import Invocation, Snapshots
 from jflow.capture.plan import NOT_REPLAYED, Plan
 from jflow.capture.recorder import record
 from jflow.capture.snapshot import Snapshot
-from jflow.engine import schedule
+from jflow.engine import cache, schedule
 from jflow.engine.capture import Refusal
 from jflow.engine.debug import debug
 from jflow.engine.errors import user_frame
@@ -23,7 +23,7 @@ from jflow.engine.replay import Unreplayable
 from jflow.engine.scope import lock, threads
 
 STATE_LIMIT = 128  # such as train and eval mode, or each layer of a model whose `forward` is decorated
-# Calls in a row, each unlike any before it, after which a signature must come twice to be recorded.
+# Calls in a row, each unlike any before it, after which it gives up. For arguments, beyond its `size`.
 PATIENCE = 8
 _LONGEST_REST = 256  # calls for which state that keeps changing is not looked at
 
@@ -41,6 +41,7 @@ class Entry:
     recorded: Plan | Refusal | None = None
     is_confirmed: bool = False
     regions: list[Region] = field(default_factory=list)
+    programs: list[cache.Entry] = field(default_factory=list)  # all that ran while it was being recorded
     sightings: int = 0
     last_used: int = 0
 
@@ -84,15 +85,19 @@ class Replayer:
                 )
         if isinstance(known, Refusal):
             self._warn(known)
-        elif entry.sightings > 1 or self._novelties <= PATIENCE:
+        elif entry.sightings > 1 or self._novelties <= PATIENCE + self.size:
             return self._record(invocation, entry)
         return self.function(*args, **kwargs)
 
-    def regions(self) -> set[Region]:
+    def programs(self) -> set[cache.Entry]:
+        """Every program in which its work has run, alone or with the step around it."""
         entries = [entry for table in self.states.values() for entry in table.values()]
         histories = [entry.recorded.history for entry in entries if isinstance(entry.recorded, Plan)]
-        backward = [region for history in histories if history for region in history.regions()]
-        return {*backward, *(region for entry in entries for region in entry.regions)}
+        regions = {region for history in histories if history for region in history.regions()}
+        regions.update(region for entry in entries for region in entry.regions)
+        found = {each for each in list(cache.entries.values()) if not regions.isdisjoint(each.program.calls)}
+        found.update(region.entry for region in regions if region.entry)
+        return found.union(*(entry.programs for entry in entries))
 
     def _entry(self, invocation: Invocation) -> Entry:
         snapshot = invocation.snapshot
@@ -129,10 +134,11 @@ class Replayer:
         return entry
 
     def _record(self, invocation: Invocation, entry: Entry) -> Any:
-        snapshots, snapshot = self.snapshots, invocation.snapshot
+        snapshots, snapshot, start = self.snapshots, invocation.snapshot, next(cache.clock)
         result, outcome, entry.regions, needs_whole_storages = record(
             self.function, invocation, snapshots.reach
         )
+        entry.programs += cache.used_since(start)
         self.recordings, self.latest_regions = self.recordings + 1, entry.regions
         self._log(f"recorded {sum(region.size for region in entry.regions)} ops", entry.regions)
         if needs_whole_storages and snapshots.sliding:

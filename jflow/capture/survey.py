@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
@@ -12,6 +13,7 @@ from operator import setitem
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jflow.capture.reach import Reach, is_library, package_of
@@ -19,7 +21,7 @@ from jflow.core.atoms import Identity, atom_key
 from jflow.core.tensor import Tensor
 from jflow.engine.random import RandomState
 from jflow.engine.replay import Unreplayable
-from jflow.nn import Module, Parameter
+from jflow.nn import Module
 from jflow.optim.optimizer import ParamGroup
 
 PLACE_LIMIT = 100_000
@@ -33,6 +35,8 @@ _WRAPPED = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset"),
+    jax.custom_vjp: ("fun", "fwd", "bwd"),
+    jax.custom_jvp: ("fun", "jvp"),
     partial: ("func", "args", "keywords"),
 }
 
@@ -108,8 +112,9 @@ class Survey:
             return "the same as", self._seen[id(value)][0]
         self._seen[id(value)] = len(self.facts), value
         cls = type(value)
-        if isinstance(value, Module | Parameter):
-            self.model[path] = repr(value._spec) if isinstance(value, Parameter) else cls.__name__
+        if isinstance(value, Module):
+            own = {f"{path}.{name}": repr(each._spec) for name, each in value.named_parameters(recurse=False)}
+            self.model |= {path: cls.__name__, **own}
         if isinstance(value, Tensor):
             return self._tensor(path, value)
         if isinstance(value, FunctionType):
@@ -120,7 +125,7 @@ class Survey:
             return self._array(path, value)
         if isinstance(value, Wrapper) or cls in _WRAPPED:
             parts = _WRAPPED.get(cls, ("__wrapped__",))
-            self._waiting.extend((path, getattr(value, part), runs) for part in parts)
+            self._waiting.extend((path, getattr(value, part, None), runs) for part in parts)
             return cls, getattr(value, "__name__", None)
         if isinstance(value, RandomState | ParamGroup):
             self.sources.append(value)
@@ -157,7 +162,8 @@ class Survey:
 
     def _namespace(self, owner: type | ModuleType) -> Any:
         if isinstance(owner, ModuleType):
-            self._named(owner.__name__, vars(owner), grows_freely=True)
+            if owner is not sys:  # everything can be reached from there
+                self._named(owner.__name__, vars(owner), grows_freely=True)
         elif owner.__flags__ & _HEAP_TYPE and not owner.__module__.startswith("jflow.core"):
             self.sized.append(vars(owner))
             for name, value in vars(owner).items():

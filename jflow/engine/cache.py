@@ -16,7 +16,7 @@ from jflow.engine.variants import TOLERATED_WASTE, Variant
 PROGRAM_LIMIT = 512
 VARIANT_LIMIT = 8  # for each program
 
-_clock = count()
+clock = count()
 
 
 class Entry:
@@ -83,5 +83,9 @@ def look_up(wiring: Wiring) -> Entry:
             del entries[min(entries.items(), key=lambda item: item[1].last_used)[0]]
         entry = entries[wiring] = Entry(wiring)
         host_memory.expect_values(len(entry.program.specs))
-    entry.last_used = next(_clock)
+    entry.last_used = next(clock)
     return entry
+
+
+def used_since(moment: int) -> list[Entry]:
+    return [entry for entry in list(entries.values()) if entry.last_used > moment]

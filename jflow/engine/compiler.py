@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from jflow.engine import disk_cache, host_memory, preloaded
-from jflow.engine.program import Region
 from jflow.engine.variants import Variant
 
 # Without this, XLA drops a cast to a narrower float and back, and a result would depend on where a run falls.
@@ -55,9 +54,7 @@ def build(variant: Variant) -> bool:
         memory = executable.memory_analysis()
         needed = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         disk_cache.store(path, executable, needed)
-    variant.executable, variant.bytes_needed, data = found or (executable, needed, None)
-    if any(isinstance(call, Region) for call in variant.program.calls):
-        variant.loaded_from = data
+    variant.executable, variant.bytes_needed, variant.loaded_from = found or (executable, needed, None)
     if target.platform == "cpu" and variant.bytes_needed >= _BYTES_WORTH_TUNING_MALLOC:
         host_memory.keep_freed_blocks()
         host_memory.release()

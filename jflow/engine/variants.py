@@ -85,7 +85,8 @@ class Variant:
             fault = tuple(arguments[-1] if self.guarded else jnp.zeros(3, np.int64))
             numbers = program.unpack(arguments[count:])
             fault = program.evaluate(arrays, numbers, fault, self.needed, self.kept, self.skipped)
-            return *(arrays[slot] for slot in self.outputs), jnp.stack(fault)
+            # Unguarded, it only tells when the launch has finished, and a scalar takes no kernel to fill.
+            return *(arrays[slot] for slot in self.outputs), jnp.stack(fault) if self.guarded else np.int64(0)
 
         sharding = program.device.sharding
         shapes: list[Any] = [(program.specs[slot].shape, program.specs[slot].dtype) for slot in self.inputs]

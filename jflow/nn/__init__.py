@@ -1,5 +1,8 @@
 """Modules, their initialisers and their functional forms."""
 
+from importlib import import_module
+from typing import Any
+
 from jflow.nn import functional, init, utils
 from jflow.nn.modules.activation import (
     CELU,
@@ -161,3 +164,10 @@ __all__ = [
     "init",
     "utils",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Graph", "graph"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    graph = import_module("jflow.nn.graph")
+    return graph.Graph if name == "Graph" else graph
