@@ -14,9 +14,8 @@ from types import MethodType
 from typing import Any, cast
 
 from jflow.capture.graph_file import Archive, GraphFileError
-from jflow.capture.reach import Reach
+from jflow.capture.invocation import Snapshots
 from jflow.capture.replayer import Replayer, UncompiledWarning
-from jflow.capture.snapshot import Snapshot
 from jflow.capture.survey import Wrapper
 from jflow.engine import disk_cache
 from jflow.engine.devices import device as Device
@@ -105,8 +104,17 @@ class CompiledFunction(Wrapper):
 
     def _model(self) -> tuple[dict[str, str], set[str]]:
         """The modules and parameters that the function reaches, and the devices of those."""
-        survey = Snapshot({"": self.__wrapped__}, Reach()).survey
-        model = {path.lstrip(".") or "the module": what for path, what in survey.model.items()}
+        replayer = self.replayer  # recordings widen what it looks at, and a fresh process has had none
+        snapshots = (
+            Snapshots(self.__wrapped__, replayer.snapshots.name)
+            if replayer.recordings
+            else replayer.snapshots
+        )
+        survey = snapshots.of([]).survey
+        model = {
+            path.removeprefix(snapshots.name).lstrip(".") or "the module": what
+            for path, what in survey.model.items()
+        }
         return model, {str(tensor.device) for tensor in survey.tensors if isinstance(tensor, Parameter)}
 
     def save_graph(self, path: File) -> None:

@@ -72,6 +72,7 @@ class Plan:
     windows: list[Where] = field(default_factory=list)
     written: list[int] = field(default_factory=list)  # a slot for each
     made: list[NewTensor] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)  # the slots in `made` and `held`
     # The tape. A tensor's edge is a root of `history`, or None.
     inlets: list[int] = field(default_factory=list)
     new_leaves: list[int] = field(default_factory=list)  # they are inlets too
@@ -81,7 +82,8 @@ class Plan:
     relatives: list[tuple[int, int]] = field(default_factory=list)  # a view, and a member of its family
     # What is assigned: to `.data`, to `.grad`, and in the snapshot's places.
     rebound: list[tuple[int, int]] = field(default_factory=list)
-    grads: list[tuple[int, int | None]] = field(default_factory=list)
+    grads_dropped: list[int] = field(default_factory=list)  # or replaced: their memory is freed first
+    grads: list[tuple[int, int]] = field(default_factory=list)
     assigned: list[tuple[int, Tree]] = field(default_factory=list)
     result: Tree = field(init=False)
 
@@ -128,25 +130,32 @@ class Plan:
             slots, stages = self.replay.fill(inputs, drawn)
             for storage, slot in zip(storages, self.written):
                 storage.value = slots[slot]
-            for cls, source, layout in self.made:
-                if type(source) is not int:
-                    holder = tensors[source.holder]  # type: ignore[union-attr]
-                    tensors.append(on_storage(holder._storage, source.layout_in(holder), cls))  # type: ignore[union-attr]
-                elif layout is None and cls is Tensor:
-                    tensors.append(wrap(slots[source]))
-                else:
-                    tensors.append(on_storage(Storage(slots[source], slots[source].spec), layout, cls))
-            self.connect(tensors, slots, [*map(_edge, map(tensors.__getitem__, self.inlets))])
-            for at, other in self.rebound:
-                tensors[at].data = tensors[other]
-            for at, grad in self.grads:
-                tensors[at]._grad = None if grad is None else tensors[grad]
-            for at, tree in self.assigned:
-                snapshot.places[at].assign(tree.build(tensors))  # type: ignore[misc]
-            result = self.result.build(tensors)
-            del slots, inputs, tensors[:]  # so that what they held can be donated
-            issue(stages, scope, at_once=not self.is_taped)
-        return result
+            for at in self.grads_dropped:
+                tensors[at]._grad = None
+            kept = dict(zip(self.kept, map(slots.__getitem__, self.kept)))
+            del slots, inputs  # so that what they held can be donated
+            try:
+                issue(stages, scope, at_once=not self.is_taped)
+            finally:
+                self._apply(tensors, kept, snapshot)  # while the device works
+        return self.result.build(tensors)
+
+    def _apply(self, tensors: list[Tensor], kept: dict[int, Any], snapshot: Snapshot) -> None:
+        for cls, source, layout in self.made:
+            if isinstance(source, Where):
+                holder = tensors[source.holder]
+                tensors.append(on_storage(holder._storage, source.layout_in(holder), cls))
+            elif layout is None and cls is Tensor:
+                tensors.append(wrap(kept[source]))
+            else:
+                tensors.append(on_storage(Storage(kept[source], kept[source].spec), layout, cls))
+        self.connect(tensors, kept, [*map(_edge, map(tensors.__getitem__, self.inlets))])
+        for at, other in self.rebound:
+            tensors[at].data = tensors[other]
+        for at, grad in self.grads:
+            tensors[at]._grad = tensors[grad]
+        for at, tree in self.assigned:
+            snapshot.places[at].assign(tree.build(tensors))  # type: ignore[misc]
 
     def _add_gradients(self, tensors: list[Tensor]) -> bool:
         """False unless they are tensors of their own, as they were in the recordings."""
@@ -157,15 +166,14 @@ class Plan:
         tensors += grads
         return not any(grad._layout or grad._edge for grad in grads)
 
-    def connect(self, tensors: list[Tensor], slots: list[Any], inlets: list[Any]) -> None:
+    def connect(self, tensors: list[Tensor], kept: dict[int, Any], inlets: list[Any]) -> None:
         """Put the tensors on the tape, and views in their families."""
         for at in self.detached:
             tensors[at].detach_()
         for at in self.new_leaves:
             inlets.append(tensors[at].requires_grad_()._edge)
         if self.history is not None:
-            slots.append(None)
-            for at, edge in zip(self.rooted, self.history.grow([*map(slots.__getitem__, self.held)], inlets)):
+            for at, edge in zip(self.rooted, self.history.grow([*map(kept.get, self.held)], inlets)):
                 tensor = tensors[at]
                 if tensor._family is None:
                     tensor._set_edge(edge)

@@ -98,13 +98,15 @@ class Planner:
         )
         plan.relatives = [(at(view), at(other)) for view, other in relatives]
         plan.rebound = [(at(tensor), at(other)) for tensor, other in rebound]
-        plan.grads = [(at(tensor), at(tensor._grad)) for tensor in graded]
+        plan.grads_dropped = [at(tensor) for tensor in graded if id(tensor) in fields]
+        plan.grads = [(at(tensor), at(tensor._grad)) for tensor in graded if tensor._grad is not None]
+        plan.kept = sorted({*map(slots.__getitem__, owned.values()), *plan.held} - {-1})
         plan.assigned = [(place, Tree(shape, (*map(at, parts),))) for place, (shape, parts) in trees.items()]
         plan.result = Tree(returned[0], (*map(at, returned[1]),))
 
         for tensor in self.made.values():
             tensor._family = None
-        plan.connect(self.tensors, list(slots), [fields[id(tensor)].edge for tensor in inlets])
+        plan.connect(self.tensors, dict(enumerate(slots)), [fields[id(tensor)].edge for tensor in inlets])
         del replay.slots
         if plan.history:
             del plan.history.held

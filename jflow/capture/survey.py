@@ -7,7 +7,7 @@ import random
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from operator import setitem
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -68,6 +68,14 @@ def _contents(cell: CellType) -> Any:
     with contextlib.suppress(ValueError):
         return cell.cell_contents
     return MISSING
+
+
+@lru_cache(maxsize=256)
+def _traits(cls: type) -> tuple[list[str], bool]:
+    """Its slots, and whether it derives from one of jflow's classes, whose code may use any attribute."""
+    members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
+    slots = [name for name, slot in members if isinstance(slot, MemberDescriptorType) and name != "_compiled"]
+    return slots, any(package_of(base.__module__) == "jflow" for base in cls.__mro__)
 
 
 class Survey:
@@ -190,20 +198,13 @@ class Survey:
             items = self._sequence(path, value)
         if cls.__flags__ & _HEAP_TYPE:
             self._waiting.append((cls.__name__, cls, False))
-        slots = [
-            name
-            for base in cls.__mro__
-            if "__slots__" in vars(base)
-            for name, slot in vars(base).items()
-            if isinstance(slot, MemberDescriptorType) and name != "_compiled"
-        ]
+        slots, is_ours = _traits(cls)
         for name in slots:
             read = partial(getattr, value, name, MISSING)
             self._watch(f"{path}.{name}", read, partial(object.__setattr__, value, name), True)
         attributes = getattr(value, "__dict__", None)
         if not isinstance(attributes, dict):
             return (cls, items) if slots or items is not None else Identity(value)
-        is_ours = any(package_of(base.__module__) == "jflow" for base in cls.__mro__)
         is_foreign = is_library(cls.__module__) and not isinstance(value, Mapping)
         if is_ours or (is_library(cls.__module__) and not is_foreign):
             return cls, items, self._mapping(path, attributes, dotted=True)

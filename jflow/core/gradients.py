@@ -108,7 +108,7 @@ def differentiate(
 
 @contextmanager
 def scaled_losses(scale: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
-    """In the block, `backward` starts from `scale(loss)`. It is how `nn.Graph` reaches the user's own call."""
+    """In the block, `backward` starts from `scale(loss)`. So `nn.Graph` reaches the user's own call."""
     token = _scale.set(scale)
     try:
         yield

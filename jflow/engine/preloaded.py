@@ -40,7 +40,7 @@ def describe(call: Any) -> str | None:
         forward = describe(call.derivative.forward)
         return forward and f"{forward} backward {call.derivative.needs} {call.given}"
     if hasattr(call, "op") and call.op.kernel.__module__.startswith("jflow.ops."):
-        return f"{call.name} {call.template} {call.device} {call.settings}"
+        return f"{call!r} {call.template} {call.device} {call.settings}"
     return f"{call!r} {call.device}" if call.name == "accumulate" else None
 
 

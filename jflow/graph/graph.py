@@ -42,7 +42,7 @@ class _Driver(Wrapper):
 
 
 class Graph:
-    """Subclass it, attach modules in `__init__`, and write `build`. With an optimizer, each call is a step."""
+    """Subclass it, attach modules in `__init__`, and write `build`. With an optimizer, a call is a step."""
 
     def __init__(self, *, enable_get_runtime_state_dict: bool = False, debug_v_level: int = -1) -> None:
         """Every graph can give its runtime state dict."""
@@ -98,7 +98,7 @@ class Graph:
         self._optimizers.append(optim)
 
     def set_grad_scaler(self, grad_scaler: Any = None) -> None:
-        """Scale the loss with an `amp.GradScaler` or `amp.StaticGradScaler`. What `build` returns is unscaled."""
+        """Scale the loss with an `amp.GradScaler` or `amp.StaticGradScaler`. Results are unscaled."""
         self._scaler = grad_scaler
 
     def debug(

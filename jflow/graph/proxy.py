@@ -84,7 +84,7 @@ class ProxyModule:
         return self._walk("__iter__")
 
     def __len__(self) -> int:
-        return len(self._module)  # type: ignore[arg-type]
+        return len(self._module)
 
     def __bool__(self) -> bool:
         return bool(self._module)
