@@ -49,7 +49,11 @@ def entry(program_text: str, options: dict[str, Any], target: Any) -> Path | Non
 
 def pack(executable: Any, needed: int) -> bytes:
     """An executable that was compiled in this process: XLA leaves the code out of one that it has loaded."""
-    return zlib.compress(pickle.dumps((*serialize_executable.serialize(executable), needed)), 1)
+    try:
+        parts = serialize_executable.serialize(executable)
+    except (AttributeError, pickle.PicklingError) as error:
+        raise NotImplementedError("a program that calls back into Python cannot be stored") from error
+    return zlib.compress(pickle.dumps((*parts, needed)), 1)
 
 
 def unpack(data: bytes, target: Any) -> Stored:
