@@ -13,6 +13,7 @@ from jflow.core import dtypes
 from jflow.core.tensor import Tensor, wrap
 from jflow.engine import schedule
 from jflow.engine.binding import OpCall, Static, binder
+from jflow.engine.conditions import record_unless
 from jflow.engine.devices import CPU, device
 from jflow.engine.recording import evaluate, record
 from jflow.engine.scope import threads
@@ -29,7 +30,7 @@ _edge = attrgetter("_edge")
 
 def apply(op: Op, args: Sequence[Any], placement: device | None = None) -> Any:
     """Call `op` on positional `args`. An op that takes no tensor needs a `placement`."""
-    key: list[Any] = [op, placement, len(args)]
+    key: list[Any] = [op, placement, len(args), threads.autocast]
     tensors: list[Tensor] = []
     values: list[Value] = []
     numbers: list[Any] = []
@@ -42,7 +43,7 @@ def apply(op: Op, args: Sequence[Any], placement: device | None = None) -> Any:
         plain, placement = _plain_arguments(op, args, placement)
         if any(new is not old for new, old in zip(plain, args)):
             return apply(op, plain, placement)
-        call = binder.bind(op, _template(op, args), placement)
+        call = binder.bind(op, _template(op, args), placement, threads.autocast)
         binder.remember(tuple(key), call)
     packed = Numbers(numbers) if numbers else None
 
@@ -52,6 +53,8 @@ def apply(op: Op, args: Sequence[Any], placement: device | None = None) -> Any:
             notice_forward(edges)
         outputs = record(call, values, packed)
         node = CallNode(call, values, packed, edges, outputs)
+    elif call.updated and threads.skip is not None:
+        outputs = record_unless(threads.skip, call, values, packed)
     else:
         outputs = evaluate(call, values, packed)
 

@@ -17,6 +17,7 @@ from jflow.engine.scope import lock
 from jflow.engine.values import Spec
 from jflow.ops import arrays as helpers
 from jflow.ops.arrays import cast, is_inexact, kind
+from jflow.ops.autocast import Autocast, Situation, is_eligible, policy_of
 from jflow.ops.context import Settings
 from jflow.ops.declare import Op, Role
 from jflow.ops.promotion import Operands
@@ -25,6 +26,7 @@ SMALL = 2**20  # elements; above this, arithmetic is worth a compiled program
 _MANY, _TINY = 64, 1024  # inputs, and bytes in each: such as an epoch's losses
 _MEMO_LIMIT = 8192
 _PROMOTED = (Role.ARRAY, Role.OPERAND)
+_AUTOCAST = (*_PROMOTED, Role.EXACT)
 
 
 class Static(NamedTuple):
@@ -39,8 +41,12 @@ Template = tuple[Any, ...]
 
 
 class OpCall(Call):
-    def __init__(self, op: Op, template: Template, placement: device, settings: Settings) -> None:
-        self.op = op
+    """With `autocast`, the float tensors are cast to that dtype before anything else."""
+
+    def __init__(
+        self, op: Op, template: Template, placement: device, settings: Settings, autocast: np.dtype | None
+    ) -> None:
+        self.op, self.autocast = op, autocast
         self.template = dict(zip(op.roles, template))
         leaves = [(name, leaf) for name, entry in self.template.items() for leaf in _leaves(entry)]
         tensors = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Spec)]
@@ -64,19 +70,24 @@ class OpCall(Call):
 
     def describe_arguments(self) -> str:
         statics = [f"{name}={e.value}" for name, e in self.template.items() if isinstance(e, Static)]
+        statics += [] if self.autocast is None else [f"autocast={self.autocast}"]
         return ", ".join(filter(None, [super().describe_arguments(), *statics]))
+
+    def _dtype_seen(self, name: str, spec: Spec) -> np.dtype:
+        is_cast = self.autocast is not None and _may_autocast(self.op.roles[name], spec)
+        return self.autocast if is_cast else spec.dtype  # type: ignore[return-value]
 
     def _promote(self, leaves: list[tuple[str, Any]]) -> tuple[Any, Any]:
         rule = self.op.promote
         if rule is None:
             return None, None
-        operands = [leaf for name, leaf in leaves if self.op.roles[name] in _PROMOTED]
-        specs = [leaf for leaf in operands if isinstance(leaf, Spec)]
+        operands = [(name, leaf) for name, leaf in leaves if self.op.roles[name] in _PROMOTED]
+        specs = [(name, leaf) for name, leaf in operands if isinstance(leaf, Spec)]
         dtype = self.template.get("dtype", Static(None, type)).value
         if dtype is None:
-            tensors = [spec.dtype for spec in specs if spec.shape]
-            zero_dim = [spec.dtype for spec in specs if not spec.shape]
-            numbers = [leaf for leaf in operands if isinstance(leaf, type)]
+            tensors = [self._dtype_seen(name, spec) for name, spec in specs if spec.shape]
+            zero_dim = [self._dtype_seen(name, spec) for name, spec in specs if not spec.shape]
+            numbers = [leaf for _, leaf in operands if isinstance(leaf, type)]
             dtype = rule.choose(Operands(tensors, zero_dim, numbers, self.settings.default_dtype))
         return dtype, helpers.widened(dtype) if rule.widen else dtype
 
@@ -84,20 +95,24 @@ class OpCall(Call):
         """The kernel's arguments by name, promoted."""
         next_array, next_number = iter(arrays).__next__, iter(numbers).__next__
 
-        def fill(entry: Any, promoted: bool) -> Any:
+        def fill(name: str, entry: Any, promoted: bool) -> Any:
             if isinstance(entry, Spec):
-                array = next_array()
-                if promoted and not entry.dtype == self.result_dtype == self.compute_dtype:
+                array, dtype = next_array(), self._dtype_seen(name, entry)
+                if dtype != entry.dtype:
+                    array = cast(array, dtype)
+                if promoted and not dtype == self.result_dtype == self.compute_dtype:
                     return cast(cast(array, self.result_dtype), self.compute_dtype)
                 return array
             if isinstance(entry, Static):
                 return entry.value
             if isinstance(entry, type):
                 return cast(next_number(), self.compute_dtype) if promoted else next_number()
-            return None if entry is None else [fill(each, promoted) for each in entry]
+            return None if entry is None else [fill(name, each, promoted) for each in entry]
 
         promotes, roles = self.result_dtype is not None, self.op.roles
-        return {name: fill(e, promotes and roles[name] in _PROMOTED) for name, e in self.template.items()}
+        return {
+            name: fill(name, e, promotes and roles[name] in _PROMOTED) for name, e in self.template.items()
+        }
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         returned = self.op.kernel(**self.arguments(arrays, numbers))
@@ -166,6 +181,22 @@ def _leaves(entry: Any) -> Iterator[Any]:
         yield entry
 
 
+def _may_autocast(role: Role, leaf: Any) -> bool:
+    return role in _AUTOCAST and isinstance(leaf, Spec) and is_eligible(leaf.dtype)
+
+
+def _autocast_dtype(op: Op, template: Template, placement: device, autocast: Autocast) -> np.dtype | None:
+    """None if no tensor changes, so that the call is the one made without autocast."""
+    mode, policy = getattr(autocast, placement.type), policy_of(op, placement.type)
+    if policy is None or not mode.enabled:
+        return None
+    entries = zip(op.roles.values(), template)
+    dtypes = [leaf.dtype for role, entry in entries for leaf in _leaves(entry) if _may_autocast(role, leaf)]
+    arguments = {name: e.value if isinstance(e, Static) else e for name, e in zip(op.roles, template)}
+    dtype = policy(Situation(np.dtype(mode.dtype), dtypes, arguments))
+    return dtype if dtype is not None and any(each != dtype for each in dtypes) else None
+
+
 def _check_role(name: str, role: Role, leaf: Any) -> None:
     if not isinstance(leaf, Spec):
         if role not in (Role.OPERAND, Role.SCALAR, Role.KEY):
@@ -185,8 +216,9 @@ class Binder:
         self.memo: dict[Any, Any] = {}
         self._interned: WeakValueDictionary[Any, OpCall] = WeakValueDictionary()
 
-    def bind(self, op: Op, template: Template, placement: device) -> OpCall:
-        key = op, template, placement, self.settings
+    def bind(self, op: Op, template: Template, placement: device, autocast: Autocast | None = None) -> OpCall:
+        dtype = None if autocast is None else _autocast_dtype(op, template, placement, autocast)
+        key = op, template, placement, self.settings, dtype
         call = self.memo.get(key)
         if call is None:
             with lock:

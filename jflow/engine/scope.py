@@ -11,6 +11,7 @@ from jflow.engine.graph import Graph
 
 if TYPE_CHECKING:
     from jflow.engine.capture import Capture
+    from jflow.engine.values import Value
     from jflow.ops.autocast import Autocast
 
 NODE_LIMIT = 2048
@@ -46,7 +47,7 @@ class Threads(threading.local):
         self.scope = Scope()
         self.grad_enabled = True
         self.autocast: Autocast | None = None
-        self.skip: Any = None  # see `engine.conditions`
+        self.skip: Value | None = None  # see `conditions.skipping_if`
 
 
 scopes: WeakSet[Scope] = WeakSet()

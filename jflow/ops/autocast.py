@@ -15,7 +15,7 @@ _FLOAT32 = np.dtype("float32")
 
 class Mode(NamedTuple):
     enabled: bool
-    dtype: np.dtype
+    dtype: str  # a name, whose hash is cached: every op looks up its call by it
 
 
 class Autocast(NamedTuple):
@@ -52,12 +52,12 @@ def _widest(situation: Situation) -> np.dtype | None:
 
 def _refused(situation: Situation) -> None:
     raise RuntimeError(
-        "its gradient can overflow 16 bits, so it is unsafe to autocast. Give the logits to "
-        "binary_cross_entropy_with_logits or BCEWithLogitsLoss, or call it under autocast(enabled=False)"
+        "binary_cross_entropy and BCELoss are unsafe to autocast, as their gradient can overflow 16 bits; "
+        "give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss"
     )
 
 
-# PyTorch builds the next three ops from others, whose policy they have for some arguments only.
+# PyTorch builds the next four ops from others, whose policy they have for some arguments only.
 
 
 def _lower_if_contracting(situation: Situation) -> np.dtype | None:
@@ -72,6 +72,10 @@ def _full_if_copying_edges(situation: Situation) -> np.dtype | None:
     return _FLOAT32 if mode == "replicate" or (mode == "reflect" and len(widths) < 6) else None
 
 
+def _full_if_no_indices(situation: Situation) -> np.dtype | None:
+    return None if situation.arguments["return_indices"] else _FLOAT32
+
+
 def _full_if_reciprocal(situation: Situation) -> np.dtype | None:
     return _FLOAT32 if isinstance(situation.arguments["input"], type) else None
 
@@ -81,16 +85,18 @@ def _table(names: Mapping[Policy, str]) -> dict[str, Policy]:
 
 
 _PRODUCTS = "addmm baddbmm bmm conv1d conv2d conv3d linear matmul mm prelu scaled_dot_product_attention"
-_LOSSES = "binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss smooth_l1_loss"
+_LOSSES = """binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss
+    smooth_l1_loss"""
 
 POLICIES = {
     "cpu": _table(
         {
             _lower: _PRODUCTS,
             _full: f"""{_LOSSES} adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d binary_cross_entropy
-                max_pool3d prod trace""",
+                prod trace""",
             _lower_if_contracting: "einsum",
             _full_if_copying_edges: "pad",
+            _full_if_no_indices: "max_pool3d",
         }
     ),
     "cuda": _table(

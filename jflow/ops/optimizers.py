@@ -20,6 +20,8 @@ from jflow.ops.bounds import unless_failed
 from jflow.ops.declare import Exact, Scalar, State, op
 from jflow.ops.promotion import promote_types
 
+LARGEST_SCALE = 2.0**126  # the reciprocal of a larger float32 is subnormal, which XLA may take for 0
+
 
 def _unpacked(array: Any) -> Any:
     """`array` in the form that is computed on: at least float32, and a complex number as two real ones."""
@@ -183,3 +185,24 @@ def clip_total_norm(
 def clip_values(gradients: Sequence[State], limit: Scalar) -> tuple[Any, ...]:
     """Clamp each element of the gradients to [-limit, limit]."""
     return tuple(_packed([jnp.clip(_unpacked(each), -limit, limit) for each in gradients], gradients))
+
+
+@op(expose="nowhere", differentiable=False)
+def unscale_gradients(gradients: Sequence[State], scale: Exact) -> tuple[Any, ...]:
+    """Divide the gradients by `scale`, and return whether any is then infinite or NaN."""
+    parts = map(_unpacked, gradients)
+    unscaled = [part * (1 / scale).astype(part.dtype) for part in parts]
+    overflowed = jnp.stack([~jnp.isfinite(part).all() for part in unscaled]).any()
+    return overflowed, *_packed(unscaled, gradients)
+
+
+@op(expose="nowhere", differentiable=False)
+def update_scale(
+    scale: State, streak: State, overflows: Sequence[Exact], growth: Scalar, backoff: Scalar, interval: Scalar
+) -> tuple[Any, ...]:
+    """Shrink `scale` after an overflow, and grow it after a `streak` of `interval` steps with none."""
+    overflowed, is_due, grown = jnp.stack(overflows).any(), streak + 1 >= interval, scale * growth
+    return (
+        jnp.where(overflowed, scale * backoff, jnp.where(is_due & (grown <= LARGEST_SCALE), grown, scale)),
+        jnp.where(overflowed | is_due, 0, streak + 1),
+    )

@@ -140,18 +140,22 @@ class Optimizer:
                 order = group.get("clip_grad_norm_type", 2.0)
                 clip_grad_norm_(group["params"], group["clip_grad_max_norm"], order, error_if_nonfinite)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
         """Update the parameters that have gradients, and launch the step. Returns what `closure` does."""
         loss = None
         if closure is not None:
             with enable_grad():
                 loss = closure()
         with uninterrupted():
-            for group in self.param_groups:
-                for parameters, gradients in with_gradients(group["params"]):
-                    self._update(group, parameters, gradients)
+            self._record_step(**extra)
             schedule.run_pending()
         return loss
+
+    def _record_step(self) -> None:
+        """All that it changes must be updated in place by ops, since a `GradScaler` calls off only that."""
+        for group in self.param_groups:
+            for parameters, gradients in with_gradients(group["params"]):
+                self._update(group, parameters, gradients)
 
     def _update(self, group: ParamGroup, parameters: list[Tensor], gradients: list[Tensor]) -> None:
         """Record the update of a group's parameters on one device, as one node."""

@@ -6,13 +6,14 @@ import gc
 
 from jflow.core.factories import Device
 from jflow.core.random import manual_seed
+from jflow.cuda import amp
 from jflow.engine import devices, schedule
 from jflow.engine.errors import OutOfMemoryError
 
 __all__ = [
-    "OutOfMemoryError", "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
-    "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated", "set_device",
-    "synchronize",
+    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_name",
+    "is_available", "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated",
+    "memory_allocated", "set_device", "synchronize",
 ]  # fmt: skip
 
 manual_seed_all = manual_seed
@@ -33,6 +34,13 @@ def device_count() -> int:
 def is_available() -> bool:
     """Whether there is a GPU."""
     return device_count() > 0
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Whether the GPU computes in bfloat16. XLA emulates it on cards before Ampere."""
+    if not is_available():
+        return False
+    return including_emulation or float(getattr(_gpu(None).jax, "compute_capability", 0)) >= 8
 
 
 def current_device() -> int:
