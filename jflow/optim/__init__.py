@@ -4,5 +4,6 @@ from jflow.optim import lr_scheduler
 from jflow.optim.adam import Adam, AdamW
 from jflow.optim.optimizer import Optimizer
 from jflow.optim.sgd import SGD
+from jflow.optim.transformed import Optax
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]
+__all__ = ["SGD", "Adam", "AdamW", "Optax", "Optimizer", "lr_scheduler"]

@@ -56,6 +56,11 @@ class LRScheduler:
     def _attach(self, optimizer: Optimizer, verbose: bool) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"a scheduler needs an Optimizer, not {type(optimizer).__name__}")
+        if any("lr" not in group for group in optimizer.param_groups):
+            raise ValueError(
+                "a scheduler needs 'lr' in each group; an Optax transformation has one if it is made with "
+                "optax.inject_hyperparams and a number as its learning_rate"
+            )
         self.optimizer, self.verbose = optimizer, verbose
         self._last_lr = self._current()
 
