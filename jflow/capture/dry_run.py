@@ -14,7 +14,7 @@ from jflow.engine.errors import user_line
 from jflow.engine.random import RandomState
 from jflow.engine.replay import Unreplayable
 from jflow.engine.scope import lock
-from jflow.engine.stages import Move
+from jflow.engine.stages import Exchange
 from jflow.engine.variants import Variant
 
 
@@ -53,7 +53,7 @@ def _variants(capture: Capture, result: object) -> list[Variant]:
     for piece in reversed(capture.pieces):
         outputs = {slot for slot in piece.results() if piece.operands[slot] in wanted}
         wanted.update(piece.operands if outputs else ())
-        if outputs and not isinstance(piece.work, Move):
+        if outputs and not isinstance(piece.work, Exchange):
             program = piece.work[1]
             variants.append(
                 Variant(program, outputs, {*program.replaced.values()}, program.checks, frozenset())

@@ -15,7 +15,7 @@ from jflow.engine.graph import Node
 from jflow.engine.interrupts import uninterrupted
 from jflow.engine.program import Program, Wiring, wire
 from jflow.engine.scope import NODE_LIMIT, lock, threads
-from jflow.engine.stages import Move, Stage, issue, move_call, region_of
+from jflow.engine.stages import Exchange, Stage, issue, move_call, region_of
 from jflow.engine.tape import orders
 from jflow.engine.values import UNREACHABLE, Numbers, Value, births
 
@@ -30,12 +30,14 @@ class Refusal(NamedTuple):
 class Piece(NamedTuple):
     """A stage that has yet to learn which of its results are wanted."""
 
-    work: tuple[Wiring, Program] | Move
+    work: tuple[Wiring, Program] | Exchange
     operands: list[Any]
     is_cut: bool
 
     def results(self) -> list[int]:
-        return [1] if isinstance(self.work, Move) else self.work[1].results
+        if isinstance(self.work, Exchange):
+            return [*range(len(self.work.inputs), len(self.operands))]
+        return self.work[1].results
 
 
 class Capture:
@@ -133,7 +135,7 @@ class Capture:
             self.log, self.writes = [], {}
 
     def _divide(self, log: list[Node | None]) -> None:
-        """A piece ends at a cut, where its results move to another device, and at the limit of its size."""
+        """A piece ends at a cut, where an exchange takes its results, and at the limit of its size."""
         growing: dict[device, list[Node]] = {}
         limits: dict[device, int] = {}
         done: set[Value] = set()
@@ -152,11 +154,11 @@ class Capture:
             if node is None:
                 for placement in list(growing):
                     close(placement, True)
-            elif isinstance(node[1], Move):
-                source, result = node[2]
-                if source.capture is self and source not in done:
-                    close(source.spec.device, True)
-                done.add(result)
+            elif isinstance(node[1], Exchange):
+                for source in node[2][: len(node[1].inputs)]:
+                    if source.capture is self and source not in done:
+                        close(source.spec.device, True)
+                done.update(node[2])
                 self.pieces.append(Piece(node[1], node[2], False))
             else:
                 nodes = growing.setdefault(placement := node[1].device, [])
@@ -194,10 +196,10 @@ class Capture:
         wanted = tuple(slot for slot in piece.results() if references[slot] > UNREACHABLE)
         for slot in wanted:
             operands[slot].capture, operands[slot].unseen = None, False
+        if isinstance(work, Exchange):
+            return [Stage(work, operands, is_cut)] if wanted or work.has_effects else []
         if not wanted:
             return []
-        if isinstance(work, Move):
-            return [Stage(work, operands, is_cut)]
         region = region_of(*work, wanted)
         return [Stage(region, [operands[slot] for slot in region.slots], is_cut)]
 

@@ -27,7 +27,7 @@ class Replay:
         self, capture: Capture, stages: Sequence[Stage], inputs: Sequence[Value], kept: Iterable[Any]
     ) -> None:
         """`kept` are the further values and numbers that need a slot. `slots` is for the caller to take."""
-        made = [value for call, operands, _ in stages for value in operands[-len(call.outputs) :]]
+        made = [value for stage in stages for value in stage.outputs()]
         known = {*inputs, *made}
         operands = [operand for stage in stages for operand in stage.operands]
         used = dict.fromkeys(each for each in (*operands, *kept) if each not in known)

@@ -15,23 +15,42 @@ from jflow.engine.execution import Job
 from jflow.engine.graph import Graph
 from jflow.engine.program import Program, Region, Wiring
 from jflow.engine.recording import serials
-from jflow.engine.scope import Scope
+from jflow.engine.scope import Scope, threads
 from jflow.engine.values import Spec, Value
 
 
-class Move(Call):
-    """A transfer to another device. It is never part of a program."""
+class Exchange(Call):
+    """Work that is never part of a program, such as a transfer. It is done where it is called."""
+
+    has_effects = False  # beyond its outputs, so that it is done even if nothing wants them
+
+    def perform(self, values: list[Value]) -> list[Value]:
+        """Launch it. The results are not pending, and nothing else holds them."""
+        raise NotImplementedError
+
+    def __call__(self, values: list[Value]) -> list[Value]:
+        """`perform`, in a way that a compiled function can replay."""
+        capture = threads.scope.capture
+        return self.perform(values) if capture is None else capture.record(self, values, None)
+
+
+class _Move(Exchange):
+    def perform(self, values: list[Value]) -> list[Value]:
+        return [transfers.move(values[0], self.device)]
 
 
 class Stage(NamedTuple):
-    call: Region | Move
+    call: Region | Exchange
     operands: Sequence[Any]  # as in a node, or their slots in a `Replay`
     is_cut: bool  # pending work would have run here
 
+    def outputs(self) -> Sequence[Any]:
+        return self.operands[len(self.operands) - len(self.call.outputs) :]
+
 
 @lru_cache(maxsize=1024)
-def move_call(spec: Spec, target: device) -> Move:
-    call = Move("copy", target, [spec], (), binder.settings)
+def move_call(spec: Spec, target: device) -> Exchange:
+    call = _Move("copy", target, [spec], (), binder.settings)
     call.outputs = (Spec(spec.shape, spec.dtype, target),)
     return call
 
@@ -61,8 +80,8 @@ def issue(stages: list[Stage], scope: Scope, *, at_once: bool) -> None:
     while stages:
         call, operands, is_cut = stages.pop()
         try:
-            if isinstance(call, Move):
-                _move(*operands)
+            if isinstance(call, Exchange):
+                _exchange(call, operands)
             elif at_once or is_cut:
                 _launch(call, operands, scope)  # type: ignore[arg-type]
             else:
@@ -96,10 +115,12 @@ def _graphs(values: Iterable[Value]) -> set[Graph]:
     return {value.graph for value in values if value.graph is not None}
 
 
-def _move(source: Value, result: Value) -> None:
+def _exchange(call: Exchange, operands: Sequence[Value]) -> None:
+    inputs, results = [*operands[: len(call.inputs)]], operands[len(call.inputs) :]
     try:
-        moved = transfers.move(source, result.spec.device)
+        for result, made in zip(results, call.perform(inputs), strict=True):
+            vars(result).update(vars(made))
     except BaseException as error:
-        result.lose(f"{type(error).__name__}: {error}")
+        for result in results:
+            result.lose(f"{type(error).__name__}: {error}")
         raise
-    result.host, result.array, result.unseen = moved.host, moved.array, True
