@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jflow as flow
-from examples import flax_and_optax
 from jflow import nn
-from jflow.interop.flax import FromFlax, ToFlax
+
+nnx = pytest.importorskip("flax.nnx", reason="this Flax does not support this JAX", exc_type=ImportError)
+
+from examples import flax_and_optax  # noqa: E402
+from jflow.interop.flax import FromFlax, ToFlax  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::jflow.compile.UncompiledWarning")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
@@ -77,6 +79,7 @@ def test_a_flax_module_trains_as_it_does_in_flax(device, activity):
         step(x)
         flax_step(block, optimizer, X)
     assert (activity.runs, activity.built) == (2, 0)
+    close(model.layers[0].kernel, block.layers[0].kernel[...])
     close(model.norm.var, block.norm.var[...])
     block.eval()
     close(model.eval()(x), block(X))

@@ -199,8 +199,9 @@ def kernel_device(device):
 def test_the_example_kernel_is_silu(kernel_device, shape):
     x = flow.randn(shape, device=kernel_device, requires_grad=True)
     found, expected = generated_code.swish(x), nn.functional.silu(x)
-    for first, second in ((found, expected), [flow.autograd.grad(y.sum(), x)[0] for y in (found, expected)]):
-        np.testing.assert_allclose(first.numpy(), second.numpy(), rtol=1e-4, atol=1e-6)
+    grads = [flow.autograd.grad(y.sum(), x)[0].numpy() for y in (found, expected)]
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(*grads, rtol=1e-4, atol=1e-6)
     is_gpu = flow.device(kernel_device).jax.platform == "gpu"
     assert ("mosaic_gpu" in flow.codegen(generated_code.swish, x).stablehlo) == is_gpu
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -38,6 +38,14 @@ def _is_large(constant: Any) -> bool:
     return is_plain and constant.size * constant.dtype.itemsize >= SMALL_TRANSFER
 
 
+def _on_large_constants(jaxpr: Any, arrays: list[Any], numbers: list[Any]) -> list[Any]:
+    """Evaluate `jaxpr` with the last of `arrays` in place of its large constants."""
+    count = len(jaxpr.in_avals) - len(numbers)
+    large = iter(arrays[count:])
+    constants = [next(large) if _is_large(each) else each for each in jaxpr.consts]
+    return eval_jaxpr(jaxpr.jaxpr, constants, *arrays[:count], *numbers)
+
+
 def _frozen(constant: Any) -> Any:
     """A NumPy array may change before the program is compiled."""
     return constant if isinstance(constant, jax.Array) else np.array(constant)
@@ -67,11 +75,12 @@ class ForeignCall(Call):
         takes_int64 = any(spec.dtype == np.int64 for spec in inputs)
         if not self.x64 and takes_int64 and any(a.dtype == np.int32 for a in jaxpr.out_avals[: self.count]):
             jaxpr = self._trace(function, True)
-        self._jaxpr, self._argument_count = jaxpr.jaxpr, len(inputs)
         # Compiling a large array in is slow, and the cache would keep it. The caller takes these away.
         self.large_constants = [each for each in jaxpr.consts if _is_large(each)]
-        self._constants = [None if _is_large(each) else _frozen(each) for each in jaxpr.consts]
-        self.inputs += tuple(Spec(each.shape, each.dtype, placement) for each in self.large_constants)
+        if self.large_constants:
+            self.inputs += tuple(Spec(each.shape, each.dtype, placement) for each in self.large_constants)
+            jaxpr = self._jaxpr(partial(_on_large_constants, jaxpr))
+        self._run = partial(eval_jaxpr, jaxpr.jaxpr, [*map(_frozen, jaxpr.consts)])
 
     def _trace(self, function: Flat, x64: bool) -> Any:
         def flat(arrays: list[Any], numbers: list[Any]) -> list[Any]:
@@ -83,12 +92,15 @@ class ForeignCall(Call):
             return [*results, *updates.values()]
 
         self.x64 = x64
+        return self._jaxpr(flat)
+
+    def _jaxpr(self, function: Callable[[list[Any], list[Any]], list[Any]]) -> Any:
         with self._modes():
             arrays = [
                 jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(each.dtype))
                 for each in self.inputs
             ]
-            return jax.make_jaxpr(flat)(arrays, [number() for number in self.numbers])
+            return jax.make_jaxpr(function)(arrays, [number() for number in self.numbers])
 
     @contextlib.contextmanager
     def _modes(self) -> Any:
@@ -109,10 +121,7 @@ class ForeignCall(Call):
         arrays, numbers = self._admitted(arrays, numbers)
         with self._modes():
             weak = [jax.lax.full_like(kind(), number) for number, kind in zip(numbers, self.numbers)]
-            large = iter(arrays[self._argument_count :])
-            constants = [next(large) if each is None else each for each in self._constants]
-            found = eval_jaxpr(self._jaxpr, constants, *arrays[: self._argument_count], *weak)
-            outputs = list(map(jnp.asarray, found))
+            outputs = list(map(jnp.asarray, self._run(*arrays, *weak)))
         narrow = {} if self.keeps_doubles else _NARROW
         dtypes = [narrow.get(result.dtype, result.dtype) for result in outputs[: self.count]]
         return list(map(cast, outputs, dtypes + [self.inputs[at].dtype for at in self.updated]))

@@ -46,12 +46,18 @@ class _Blueprint(NamedTuple):
         return module
 
 
-class _Part(Module):
+class FlaxPart(Module):
     """Holds the tensors and the mode of one part of a Flax module."""
 
     def __init__(self, kind: str = "") -> None:
         super().__init__()
         self._kind = kind
+
+    def __getitem__(self, key: int | str) -> Any:
+        """An item of what is a list or a dict in Flax."""
+        if str(key) not in vars(self):
+            raise (IndexError if isinstance(key, int) else KeyError)(key)
+        return vars(self)[str(key)]
 
     def extra_repr(self) -> str:
         return self._kind
@@ -71,7 +77,8 @@ class FromFlax(Module):
                 "flax.nnx.bridge.ToNNX makes one of a Linen module"
             )
         super().__init__()
-        graph, random_state, state = nnx.split(module, nnx.RngState, ...)
+        graph, *states = nnx.split(module, nnx.RngState, ...)
+        random_state, state = states
         self._memo, self._blueprint = Memo(), Constant(None)
         self._mode_names: Constant = Constant([])
         self._tensor_names: Constant = Constant([])
@@ -107,7 +114,7 @@ class FromFlax(Module):
         for at, step in enumerate(path, 1):
             name = _free_name(holder, step)
             if name not in holder._modules:
-                holder.add_module(name, _Part(kind if at == len(path) else ""))
+                holder.add_module(name, FlaxPart(kind if at == len(path) else ""))
             holder, prefix = getattr(holder, name), f"{prefix}{name}."
         return prefix, holder
 
