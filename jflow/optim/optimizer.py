@@ -53,6 +53,11 @@ class ParamGroup(UserDict[str, Any]):
             capture.settings_read.add(name)
         return self.data[name]
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        if (capture := threads.scope.capture) is not None:
+            capture.settings_read.add(name)
+        self.data[name] = value
+
     def setting(self, name: str) -> Any:
         """A number, or a tuple of them, as a kernel takes it: as floats, so that 0 and 0.5 share a program.
 
@@ -66,7 +71,8 @@ class ParamGroup(UserDict[str, Any]):
             if capture is not None:
                 capture.settings_read.add(name)
         else:
-            floats = _floats(name, self) if capture is None else capture.live(self, _reader(name))
+            is_live = capture is not None and name not in capture.settings_read
+            floats = capture.live(self, _reader(name)) if capture and is_live else _floats(name, self)
         return floats if parts is value else floats[0]
 
     @property

@@ -53,7 +53,10 @@ def test_the_policies_name_real_ops():
 def test_every_op_gives_pytorchs_dtypes(device):
     low = torch.bfloat16 if device == "cpu" else torch.float16
     wrong, compared = [], set()
-    for row in (row for row in ROWS if row.name != "complex"):  # jflow has no complex32
+    left_out = {"complex"}  # jflow has no complex32
+    if torch.__version__ < "2.13":  # 2.11 has no policy for it
+        left_out.add("rms_norm")
+    for row in (row for row in ROWS if left_out.isdisjoint(row.kernels)):
         has_policy = not POLICIES[device].keys().isdisjoint(row.kernels)
         for sample in row.samples(torch.float32, 4 if has_policy else 1)[: 6 if has_policy else 1]:
             for dtype in (torch.float32, low):
@@ -74,7 +77,7 @@ def test_every_op_gives_pytorchs_dtypes(device):
                     )
         schedule.run_pending()
     assert not wrong, "\n".join(wrong)
-    assert set(POLICIES[device]) - compared <= {"binary_cross_entropy"}
+    assert set(POLICIES[device]) - compared <= {"binary_cross_entropy", *left_out}
 
 
 def test_values_and_gradients_are_pytorchs(monkeypatch):

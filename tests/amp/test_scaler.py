@@ -110,7 +110,8 @@ class Loop:
         return [*self.model.parameters(), *(each for each in state if isinstance(each, flow.Tensor))]
 
     def values(self):
-        return [tensor.tolist() for tensor in self.tensors()]
+        """Read from copies: on a CPU, JAX may not donate a buffer that NumPy has seen."""
+        return [each.tolist() for each in [tensor.detach().clone() for tensor in self.tensors()]]
 
 
 @pytest.mark.parametrize("name", ["damped", "adam", "optax"])
