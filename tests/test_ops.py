@@ -9,8 +9,10 @@ import torch
 import jflow as flow
 from jflow.engine import sites
 from jflow.ops.declare import OPS
+from tests.op_table import transforms
 from tests.op_table.checks import Trial, as_given, check, with_special_values, with_ties
 from tests.op_table.exchange import TOLERANCES, assert_matches, flow_dtype, map_tensors, tensors_in, to_flow
+from tests.op_table.row import EXHAUSTIVE
 from tests.op_table.table import ELSEWHERE, ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -57,6 +59,46 @@ def test_host_values_need_no_program(row):
     trials = [Trial(s) for dtype in DTYPES for s in row.samples(dtype, 30 if dtype == row.main_dtype else 2)]
     check_varied(row, trials, "cpu")
     assert flow.runtime.report().runs == before
+
+
+@pytest.mark.filterwarnings("error:.*dtype")
+@rows(lambda row: row.kernels)
+def test_kernels_and_their_gradients_lower_with_x64_off(row):
+    calls, missing = set(), set(row.kernels)
+    for sample in (each for dtype in (row.main_dtype, *COMPILED_DTYPES) for each in row.samples(dtype, 30)):
+        found = transforms.calls_of(transforms.record, row, sample)
+        if EXHAUSTIVE or missing & {call.name for call in found}:
+            calls |= found
+            missing -= {call.name for call in found}
+        if not (missing or EXHAUSTIVE):
+            break
+    assert not missing
+    transforms.lower_in_32_bits(calls)
+
+
+@pytest.mark.filterwarnings("error:.*dtype")
+def test_random_kernels_lower_with_x64_off():
+    def draws():
+        x, on_gpu = flow.rand(2, 3, device="cuda"), {"device": "cuda"}
+        plain = flow.randn(2, **on_gpu), flow.randint(5, (2,), **on_gpu), flow.randperm(3, **on_gpu)
+        picks = x.multinomial(2), x.multinomial(2, replacement=True), x.bernoulli()
+        return plain, picks, x.clone().exponential_(), flow.nn.functional.dropout(x)
+
+    calls = transforms.calls_of(draws)
+    assert {call.name for call in calls} >= {name for name in OPS if name.startswith("draw_")}
+    transforms.lower_in_32_bits(calls)
+
+
+DIFFERENTIABLE = [row for row in ROWS if row.order and row.supports(torch.float32)]
+# These transforms know no particular op, so an ordinary run takes a spread of the rows.
+SPREAD = {id(row) for row in DIFFERENTIABLE[:: 1 if EXHAUSTIVE else 12]}
+
+
+@pytest.mark.parametrize("check", [transforms.check_vmap_of_jvp, transforms.check_jax_derivatives])
+@rows(lambda row: id(row) in SPREAD)
+def test_transforms(row, check):
+    for case in transforms.cases(row):
+        check(case)
 
 
 def forms(row):

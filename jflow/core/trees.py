@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 
@@ -21,11 +21,11 @@ class Branch(NamedTuple):
     factory: Any = None  # a defaultdict's
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Branch | None:
-    """Append the leaves of `tree` to `leaves`, and return its shape."""
-    cls = type(tree)
+def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch | None:
+    """Append the leaves of `tree` to `leaves`, and return its shape. `whole` has the ids of further leaves."""
+    cls = object if id(tree) in whole else type(tree)
     if cls is tuple or cls is list or (isinstance(tree, tuple) and hasattr(cls, "_make")):
-        return Branch(cls, (), (), tuple([flatten(item, leaves) for item in tree]))
+        return Branch(cls, (), (), tuple([flatten(item, leaves, whole) for item in tree]))
     is_record = hasattr(cls, "__dataclass_fields__")
     if not is_record and cls not in (dict, OrderedDict, defaultdict):
         leaves.append(tree)
@@ -35,7 +35,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Branch | None:
         [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)] if is_record else []
     )
     fields = {name: getattr(tree, name) for name in names} | getattr(tree, "__dict__", {})
-    children = tuple([flatten(child, leaves) for child in (*items.values(), *fields.values())])
+    children = tuple([flatten(child, leaves, whole) for child in (*items.values(), *fields.values())])
     return Branch(cls, tuple(items), tuple(fields), children, getattr(tree, "default_factory", None))
 
 
@@ -43,7 +43,7 @@ def unflatten(shape: Branch | None, leaves: Iterator[Any]) -> Any:
     """A tree of that shape, with the next of `leaves`."""
     if shape is None:
         return next(leaves)
-    cls, children = shape.type, [unflatten(child, leaves) for child in shape.children]
+    cls, children = shape.type, [unflatten(child, leaves, whole) for child in shape.children]
     if issubclass(cls, tuple | list):
         return getattr(cls, "_make", cls)(children)
     tree = cls(shape.factory) if cls is defaultdict else cls.__new__(cls)
@@ -93,3 +93,20 @@ def _outline(shape: Branch | None) -> str:
     if shape is None:
         return "a single item"
     return f"a {shape.type.__name__} of {list(shape.keys + shape.fields) or len(shape.children)}"
+
+
+def parts(container: Any) -> dict[Any, Any]:
+    """The items of a list, tuple or dict, and the attributes of a dataclass, by what reaches them."""
+    if isinstance(container, list | tuple | dict):
+        return dict(container.items() if isinstance(container, dict) else enumerate(container))
+    names = [field.name for field in dataclasses.fields(container) if hasattr(container, field.name)]
+    return {name: getattr(container, name) for name in names} | getattr(container, "__dict__", {})
+
+
+def containers(tree: Any) -> Iterator[Any]:
+    """The branches of `tree` that can be changed in place, parents first."""
+    if flatten(tree, []) is not None:
+        if not isinstance(tree, tuple):
+            yield tree
+        for part in parts(tree).values():
+            yield from containers(part)

@@ -52,8 +52,13 @@ def lend(value: Value) -> Any:
 
 def _share(value: Value) -> None:
     """Give the array away, and keep a DLPack view: XLA neither frees nor reuses a buffer that has one."""
+    spec = value.spec
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        view = jax.dlpack.from_dlpack(value.array, device=value.spec.device.jax)
+        view = (
+            jax.dlpack.from_dlpack(value.array, device=spec.device.jax)
+            if spec.size
+            else spec.device.put(np.empty(spec.shape, spec.dtype))
+        )
     value.lent, value.array = value.array, view
     shared.add(value)
 
@@ -72,14 +77,15 @@ def _resolve(value: Value) -> None:
 def copy_of(array: Any, placement: device) -> Any:
     """A finished copy in row order, which no later write to `array` can reach."""
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return jax.device_put(jnp.copy(array), placement.jax).block_until_ready()
+        # A plain transfer takes memory at any alignment, where a program would not.
+        return placement.put(array if _is_row_major(array) else jnp.copy(array)).block_until_ready()
 
 
 def surrender_memory(holder: Any) -> np.ndarray:
     """The elements of `holder.value` as an array to write to. It is a copy only if others may see them."""
     is_alone = _is_sole_holder(holder)
     value, host = holder.value, holder.value.host
-    if is_alone and host is not None and value.array is None and not value.sent:
+    if is_alone and transfers.is_on_host(value) and value.array is None and not value.sent:
         flags = host.flags
         references = map(sys.getrefcount, [host])  # the value's, and the name's
         if flags.owndata and flags.c_contiguous and flags.writeable and next(references) <= UNREACHABLE + 2:

@@ -102,7 +102,9 @@ class Batch(Level):
         """The whole of each, for use outside."""
         roots = [edge for _, edge in samples]
         node = Exit(self, roots, found) if (found := inlets(roots, self._is_inside)) else None
-        return [(self.whole(v), (node, at) if node and edge else None) for at, (v, edge) in enumerate(samples)]
+        return [
+            (self.whole(v), (node, at) if node and edge else None) for at, (v, edge) in enumerate(samples)
+        ]
 
     def is_entrance(self, node: Node) -> bool:
         return isinstance(node, Entrance) and node.level is self

@@ -18,7 +18,7 @@ from jflow.engine.backward import Walk
 from jflow.engine.binding import Static, binder
 from jflow.engine.levels import stack
 from jflow.engine.recording import record
-from jflow.engine.scope import threads
+from jflow.engine.scope import threads, without_autocast
 from jflow.engine.tape import Edge, Tracked, orders
 from jflow.engine.values import Spec, Value
 from jflow.func.batching import vmap
@@ -94,7 +94,7 @@ class Taped:
         dummies = [sourced(_constant(value.spec, 0)) for value, _ in self.outputs]
         walk = _Transposable([edge for _, edge in self.inputs if edge], create_graph=True, retain=True)
         with enable_grad():
-            walk.run([(edge, dummy) for (_, edge), dummy in zip(self.outputs, dummies) if edge])
+            without_autocast(walk.run, [(e, dummy) for (_, e), dummy in zip(self.outputs, dummies) if e])
         grads = [walk.found.get(edge) for _, edge in self.inputs if edge]
         return self._send(grads, tangents, dummies, None)
 
@@ -196,7 +196,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 
     def pull_back(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         seeds = _fitted(cotangents, taped.output_shape, taped.outputs, "cotangent")
-        return taped.like_inputs(taped.pull(seeds, create_graph and None))
+        return taped.like_inputs(taped.pull(seeds, create_graph))
 
     return (taped.output, pull_back, taped.aux) if has_aux else (taped.output, pull_back)
 
