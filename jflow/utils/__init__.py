@@ -1,5 +1,5 @@
 """Tools around a training loop."""
 
-from jflow.utils import checkpoint
+from jflow.utils import checkpoint, dlpack
 
-__all__ = ["checkpoint"]
+__all__ = ["checkpoint", "dlpack"]
