@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cache, partial, update_wrapper
+from inspect import signature
 from pathlib import Path
 from types import MethodType
 from typing import Any, cast
@@ -153,6 +154,12 @@ class CompiledModule:
     _original: Module
     _patch: Any  # the `forward` that the instance itself had when it was compiled
 
+    def __init_subclass__(cls) -> None:
+        """The user's own, which may register models, must not hear of the generated class."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)
+
     @property
     def forward(self) -> Callable[..., Any]:
         patch = self.__dict__.get("forward")
@@ -182,10 +189,21 @@ def _compiled_class(cls: Any) -> Any:
     return type(cls)(cls.__name__, (CompiledModule, cls), members | {"__qualname__": cls.__qualname__})
 
 
+def _forward_of(module: Module) -> Callable[..., Any]:
+    """It follows a change of the module's class, or of that class's method."""
+
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return type(self).forward(self, *args, **kwargs)
+
+    forward.__qualname__ = f"{type(module).__name__}.forward"
+    forward.__signature__ = signature(type(module).forward)  # type: ignore[attr-defined]
+    return MethodType(forward, module)
+
+
 def _compile_module(module: Module, use_graph: bool, options: Options) -> Any:
     module = module._original if isinstance(module, CompiledModule) else module
     compiled = object.__new__(_compiled_class(cast(Any, type(module))))
-    function = CompiledFunction(module.forward, use_graph, options)
+    function = CompiledFunction(vars(module).get("forward") or _forward_of(module), use_graph, options)
     own = {"_compiled": function, "_original": module, "_patch": vars(module).get("forward")}
     for name, value in {"__dict__": vars(module), **own}.items():
         object.__setattr__(compiled, name, value)

@@ -33,6 +33,9 @@ class FunctionCtx:
                 raise TypeError(f"only tensors can be saved, not {type(tensor).__name__}; set it on ctx")
         self.__node.to_save = tensors
 
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """For a `jvp` method, which is never called: forward mode is derived from `backward`."""
+
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         return self.__node.unpack()

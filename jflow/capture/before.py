@@ -10,6 +10,7 @@ from jflow.core.copying import clone
 from jflow.core.layout import Layout
 from jflow.core.storage import Storage
 from jflow.core.tensor import Tensor, on_storage
+from jflow.core.trees import parts
 from jflow.engine.capture import Capture
 from jflow.engine.scope import lock
 from jflow.engine.tape import Edge
@@ -34,6 +35,7 @@ class Before:
         grads = [tensor._grad for tensor in given if tensor._grad is not None]
         self.fields = {id(tensor): Fields.of(tensor) for tensor in (*given, *grads)}
         self.grads = grads  # kept alive for their ids
+        self.containers = [(each, parts(each)) for each in invocation.containers()]
         self.switches, self.hooks = modes(), self.read_hooks()
         self.random_states = invocation.snapshot.random_states()
         fixed = [t for at, t in enumerate(given) if at < invocation.first_argument or not is_part(t)]

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from jflow.capture.reach import Reach
+from jflow.capture.reach import Reach, is_library
 from jflow.capture.signature import is_plain
 from jflow.capture.snapshot import Snapshot
 from jflow.core.atoms import atom_key
 from jflow.core.tensor import Tensor
-from jflow.core.trees import flatten
+from jflow.core.trees import Branch, containers, flatten
 from jflow.engine.binding import binder
 from jflow.engine.devices import device
 from jflow.engine.scope import threads
+
+_key = tuple.__new__  # a third of the time of its constructor
 
 
 def modes() -> tuple[Any, ...]:
@@ -65,6 +67,23 @@ def _forget_all(phase: str, info: dict[str, int]) -> None:
 gc.callbacks.append(_forget_all)
 
 
+class Key(NamedTuple):
+    modes: tuple[Any, ...]
+    shape: Branch | None  # how the arguments nest
+    others: tuple[Any, ...]  # each leaf's value, if it is a plain one
+    tensors: tuple[Any, ...]
+    sliding: bool
+
+
+def _classes(shape: Branch | None) -> Iterator[type]:
+    """Those of the user's dataclasses and named tuples, whose attributes and methods are state."""
+    if shape is not None:
+        if not is_library(shape.type.__module__):
+            yield shape.type
+        for child in shape.children:
+            yield from _classes(child)
+
+
 class Invocation:
     """`tensors` are those of the state, then the arguments. Calls with one `key` and state do the same."""
 
@@ -84,13 +103,21 @@ class Invocation:
             others.append(other)
             if other is None:
                 objects.append(leaf)
+        if shape is not None:
+            objects += [
+                cls for cls in dict.fromkeys([*_classes(shape), *map(type, tensors)]) if cls is not Tensor
+            ]
         self.snapshot = snapshot = snapshots.of(objects)
         self.first_argument = len(snapshot.signature.tensors)
         self.tensors, signature = snapshot.signature.with_arguments(tensors, sliding=self.sliding)
-        self.key = modes(), shape, tuple(others), signature, self.sliding
+        self.key = _key(Key, (modes(), shape, tuple(others), signature, self.sliding))
 
     def flattened(self) -> tuple[Any, Any]:
         if not self.kwargs and {Tensor}.issuperset(map(type, self.args)):
             return self.args, None
         leaves: list[Any] = []
         return leaves, flatten((self.args, self.kwargs), leaves)
+
+    def containers(self) -> list[Any]:
+        """The lists, dicts and dataclasses among the arguments."""
+        return [*containers(self.args), *containers(tuple(self.kwargs.values()))]

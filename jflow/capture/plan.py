@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from operator import attrgetter
+from operator import attrgetter, setitem
 from typing import Any, NamedTuple
 
-from jflow.capture.snapshot import Snapshot
+from jflow.capture.invocation import Invocation
 from jflow.core.layout import Layout
 from jflow.core.storage import Storage
-from jflow.core.tensor import Tensor, on_storage, wrap
+from jflow.core.tensor import Leaf, Tensor, on_storage, wrap
 from jflow.core.trees import Branch, unflatten
 from jflow.engine import schedule
 from jflow.engine.history import History
@@ -48,12 +48,25 @@ class Constant:
     value: Any = field(compare=False)
 
 
+class Argument(NamedTuple):
+    """One of `Invocation.containers`."""
+
+    position: int
+
+
 class Tree(NamedTuple):
     shape: Branch | None
-    leaves: tuple[Any, ...]  # the positions of tensors, and constants
+    leaves: tuple[int | Constant | Argument, ...]  # an int is the position of a tensor
 
-    def build(self, tensors: Sequence[Tensor]) -> Any:
-        leaves = [tensors[leaf] if type(leaf) is int else leaf.value for leaf in self.leaves]
+    def build(self, tensors: Sequence[Tensor], containers: Sequence[Any]) -> Any:
+        leaves = [
+            tensors[leaf]
+            if isinstance(leaf, int)
+            else containers[leaf[0]]
+            if isinstance(leaf, Argument)
+            else leaf.value
+            for leaf in self.leaves
+        ]
         return leaves[0] if self.shape is None else unflatten(self.shape, iter(leaves))
 
 
@@ -75,6 +88,7 @@ class Plan:
     kept: list[int] = field(default_factory=list)  # the slots in `made` and `held`
     # The tape. A tensor's edge is a root of `history`, or None.
     inlets: list[int] = field(default_factory=list)
+    thawed: list[int] = field(default_factory=list)  # leaves only for a while, and inlets too
     new_leaves: list[int] = field(default_factory=list)  # they are inlets too
     held: list[int] = field(default_factory=list)  # slots, and -1 for None
     rooted: list[int] = field(default_factory=list)
@@ -85,6 +99,8 @@ class Plan:
     grads_dropped: list[int] = field(default_factory=list)  # or replaced: their memory is freed first
     grads: list[tuple[int, int]] = field(default_factory=list)
     assigned: list[tuple[int, Tree]] = field(default_factory=list)
+    stored: list[tuple[int, Any, Tree]] = field(default_factory=list)  # under a key of an argument
+    uses_containers: bool = False
     result: Tree = field(init=False)
 
     def difference(self, other: Plan) -> str | None:
@@ -108,8 +124,10 @@ class Plan:
             if scope.node_count >= scope.node_limit or scope.input_bytes > schedule.INPUT_LIMIT:
                 schedule.relieve(scope)
 
-    def run(self, tensors: list[Tensor], snapshot: Snapshot) -> Any:
+    def run(self, invocation: Invocation) -> Any:
         """The function's result, or `NOT_REPLAYED` with nothing changed. The caller holds the lock."""
+        tensors, snapshot = invocation.tensors, invocation.snapshot
+        containers = invocation.containers() if self.uses_containers else ()
         if self.grads_read and not self._add_gradients(tensors):
             return NOT_REPLAYED
         self.prepare()
@@ -137,10 +155,15 @@ class Plan:
             try:
                 issue(stages, scope, at_once=not self.is_taped)
             finally:
-                self._apply(tensors, kept, snapshot)  # while the device works
-        return self.result.build(tensors)
+                self._make_tensors(tensors, kept)  # while the device works
+                for at, tree in self.assigned:
+                    snapshot.places[at].assign(tree.build(tensors, containers))  # type: ignore[misc]
+                for at, key, tree in self.stored:
+                    store = setitem if isinstance(containers[at], list | dict) else object.__setattr__
+                    store(containers[at], key, tree.build(tensors, containers))
+        return self.result.build(tensors, containers)
 
-    def _apply(self, tensors: list[Tensor], kept: dict[int, Any], snapshot: Snapshot) -> None:
+    def _make_tensors(self, tensors: list[Tensor], kept: dict[int, Any]) -> None:
         for cls, source, layout in self.made:
             if isinstance(source, Where):
                 holder = tensors[source.holder]
@@ -154,8 +177,6 @@ class Plan:
             tensors[at].data = tensors[other]
         for at, grad in self.grads:
             tensors[at]._grad = tensors[grad]
-        for at, tree in self.assigned:
-            snapshot.places[at].assign(tree.build(tensors))  # type: ignore[misc]
 
     def _add_gradients(self, tensors: list[Tensor]) -> bool:
         """False unless they are tensors of their own, as they were in the recordings."""
@@ -170,6 +191,9 @@ class Plan:
         """Put the tensors on the tape, and views in their families."""
         for at in self.detached:
             tensors[at].detach_()
+        for tensor in map(tensors.__getitem__, self.thawed):
+            tensor._leaf = getattr(tensor, "_leaf", None) or Leaf(tensor)
+            inlets.append((tensor._leaf, 0))
         for at in self.new_leaves:
             inlets.append(tensors[at].requires_grad_()._edge)
         if self.history is not None:

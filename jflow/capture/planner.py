@@ -5,18 +5,17 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Iterator
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from jflow.capture.before import Before
 from jflow.capture.invocation import modes
-from jflow.capture.plan import Constant, NewTensor, Plan, Tree, Where
+from jflow.capture.plan import Argument, Constant, NewTensor, Plan, Tree, Where
 from jflow.capture.reach import Reach
 from jflow.capture.signature import is_plain
 from jflow.core.atoms import atom_key
 from jflow.core.storage import Storage
 from jflow.core.tensor import Tensor, on_storage
-from jflow.core.trees import flatten
+from jflow.core.trees import Branch, containers, flatten, parts
 from jflow.engine.capture import Capture
 from jflow.engine.history import History
 from jflow.engine.replay import Replay, Unreplayable
@@ -24,14 +23,14 @@ from jflow.engine.stages import Stage
 from jflow.engine.values import Value
 
 
-def _containers(tree: Any) -> Iterator[Any]:
-    """The lists and dicts in `tree`, a dataclass's attributes among them."""
-    if flatten(tree, []) is not None:
-        parts = tree if isinstance(tree, dict | tuple | list) else getattr(tree, "__dict__", ())
-        if not isinstance(parts, tuple):
-            yield parts
-        for part in parts.values() if isinstance(parts, dict) else parts:
-            yield from _containers(part)
+class Tape(NamedTuple):
+    """Tensors, by what the function did with their history. `Plan` has the same fields."""
+
+    inlets: list[Tensor]
+    thawed: list[Tensor]
+    new_leaves: list[Tensor]
+    rooted: list[Tensor]
+    detached: list[Tensor]
 
 
 class Planner:
@@ -47,39 +46,52 @@ class Planner:
 
     def fill(self, result: Any, stages: list[Stage]) -> None:
         """Complete the plan, add the stages to issue, and give the results the tape that a replay would."""
-        plan, capture, fields = self.plan, self.capture, self.before.fields
-        assigned = self._assignments()
-        self._check_python()
-        trees = {
-            at: self._flatten(value, f"assigns to {self.snapshot.places[at].path}") for at, value in assigned
+        plan, fields, places = self.plan, self.before.fields, self.snapshot.places
+        assigned = {
+            at: self._flatten(new, f"assigns to {places[at].path}") for at, new in self._assignments()
         }
+        self._check_python()
+        stored = {place: self._flatten(new, "puts in an argument") for place, new in self._stores()}
         returned = self._flatten(result, "returns")
         moved = [t for t in self.given if (t._storage, t._layout) != fields[id(t)][:2]]
         rebound = [(tensor, self._reach(on_storage(tensor._storage, tensor._layout))) for tensor in moved]
-        graded = [tensor for tensor in self.given if tensor._grad is not fields[id(tensor)].grad]
-        for tensor in graded:
-            self._reach(tensor._grad)
-        graded += [tensor for tensor in self.made.values() if tensor._grad is not None]
-        relatives = self._relatives()
-        inlets, leaves, rooted, detached = self._tape()
+        graded = self._graded()
+        relatives, tape = self._relatives(), self._tape()
+        slots = self._number(stages)
 
-        # What a replay needs a slot for, beyond the operands of its stages.
-        values = self.before.values
+        for name, tensors in tape._asdict().items():
+            setattr(plan, name, [*map(self._position, tensors)])
+        plan.relatives = [(self._position(view), self._position(other)) for view, other in relatives]
+        plan.rebound = [(self._position(tensor), self._position(other)) for tensor, other in rebound]
+        plan.grads_dropped = [self._position(tensor) for tensor in graded if id(tensor) in fields]
+        plan.grads = [(self._position(t), self._position(t._grad)) for t in graded if t._grad is not None]
+        plan.assigned = [(at, self._tree(*tree)) for at, tree in assigned.items()]
+        plan.stored = [(*place, self._tree(*tree)) for place, tree in stored.items()]
+        plan.result = self._tree(*returned)
+
+        for tensor in self.made.values():
+            tensor._family = None
+        plan.connect(
+            self.tensors, dict(enumerate(slots)), [fields[id(tensor)].edge for tensor in tape.inlets]
+        )
+
+    def _number(self, stages: list[Stage]) -> list[Any]:
+        """Give each value its slot and each tensor its position. It returns what stands in the slots."""
+        plan, values = self.plan, self.before.values
         written = {storage: storage.read(None) for storage in values if storage.value is not values[storage]}
-        known = {each.storage for each in fields.values()}
+        known = {each.storage for each in self.before.fields.values()}
         owned = {t._storage: t._storage.read(None) for t in self.made.values() if t._storage not in known}
-        held = plan.history.held if plan.history else []
+        held = vars(plan.history).pop("held") if plan.history else []
         kept = [*written.values(), *owned.values(), *filter(None, held)]
         self._check_survivors(kept)
         inputs = self._inputs(list(written), kept)
-        stages += capture.stages()
-        plan.replay = replay = Replay(capture, stages, inputs, kept)
-        slots = replay.slots
-        if replay.constants and (path := self.snapshot.survey.large_array):
+        stages += self.capture.stages()
+        plan.replay = Replay(self.capture, stages, inputs, kept)
+        slots = vars(plan.replay).pop("slots")
+        if plan.replay.constants and (path := self.snapshot.survey.large_array):
             raise Unreplayable(
-                f"may make tensors from {path}, a NumPy array too large to check: make it a tensor"
+                f"may make tensors from {path}, a NumPy array too large to check; make it a tensor"
             )
-
         for tensor in self.made.values():
             storage = tensor._storage
             if storage in self.holders:
@@ -87,29 +99,18 @@ class Planner:
             else:
                 plan.made.append(NewTensor(type(tensor), slots[owned[storage]], tensor._layout))
             self._add(tensor, storage)
-
-        def at(tensor: Any) -> Any:
-            return self.positions[id(tensor)] if isinstance(tensor, Tensor) else tensor
-
         plan.written = [slots[value] for value in written.values()]
         plan.held = [slots[each] if each else -1 for each in held]
-        plan.inlets, plan.new_leaves, plan.rooted, plan.detached = (
-            [*map(at, each)] for each in (inlets, leaves, rooted, detached)
-        )
-        plan.relatives = [(at(view), at(other)) for view, other in relatives]
-        plan.rebound = [(at(tensor), at(other)) for tensor, other in rebound]
-        plan.grads_dropped = [at(tensor) for tensor in graded if id(tensor) in fields]
-        plan.grads = [(at(tensor), at(tensor._grad)) for tensor in graded if tensor._grad is not None]
         plan.kept = sorted({*map(slots.__getitem__, owned.values()), *plan.held} - {-1})
-        plan.assigned = [(place, Tree(shape, (*map(at, parts),))) for place, (shape, parts) in trees.items()]
-        plan.result = Tree(returned[0], (*map(at, returned[1]),))
+        return list(slots)
 
-        for tensor in self.made.values():
-            tensor._family = None
-        plan.connect(self.tensors, dict(enumerate(slots)), [fields[id(tensor)].edge for tensor in inlets])
-        del replay.slots
-        if plan.history:
-            del plan.history.held
+    def _position(self, tensor: Any) -> int:
+        return self.positions[id(tensor)]
+
+    def _tree(self, shape: Branch | None, leaves: list[Any]) -> Tree:
+        return Tree(
+            shape, tuple(self._position(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        )
 
     # Python's side
 
@@ -123,8 +124,19 @@ class Planner:
                 raise Unreplayable(f"changes {place.path}")
         return list(changes.items())
 
+    def _stores(self) -> Iterator[tuple[tuple[int, Any], Any]]:
+        """What the function put in its arguments, by container and key."""
+        for at, (container, old) in enumerate(self.before.containers):
+            new = parts(container)
+            if list(new) != list(old):
+                raise Unreplayable("adds to or removes from a list, dict or dataclass among its arguments")
+            for key in new:
+                if new[key] is not old[key]:
+                    self.plan.uses_containers = True
+                    yield (at, key), new[key]
+
     def _check_python(self) -> None:
-        before, capture, invocation = self.before, self.capture, self.invocation
+        before, capture = self.before, self.capture
         if before.random_states != self.snapshot.random_states():
             raise Unreplayable("draws from Python's or NumPy's random numbers; jflow's own can be replayed")
         if self.reach.calls_next and self.snapshot.survey.iterator:
@@ -133,9 +145,6 @@ class Planner:
             raise Unreplayable("leaves grad mode, autocast or a precision switch changed")
         if before.hooks != before.read_hooks():
             raise Unreplayable("attaches a hook or an attribute to a tensor that it did not make")
-        leaves, shape = invocation.flattened()
-        if shape != invocation.key[1] or not all(map(is_, leaves, invocation.leaves)):
-            raise Unreplayable("changes a list, dict or dataclass among its arguments")
         if any(node.order > capture.first_order and not node.is_leaf for node in capture.walked):
             raise Unreplayable("runs a backward pass through ops that were done before it was called")
         capture.walked = []
@@ -146,14 +155,19 @@ class Planner:
 
     def _flatten(self, tree: Any, verb: str) -> tuple[Any, list[Any]]:
         """Its shape, and its leaves as tensors and constants."""
-        existing = [*self.snapshot.survey.sized, *_containers((self.invocation.args, self.invocation.kwargs))]
-        if not {*map(id, existing)}.isdisjoint(map(id, _containers(tree))):
+        arguments = {id(container): at for at, (container, _) in enumerate(self.before.containers)}
+        state = {*map(id, self.snapshot.survey.sized)}
+        if any(
+            id(getattr(each, "__dict__", each)) in state or id(each) in state for each in containers(tree)
+        ):
             raise Unreplayable(f"{verb} a list, dict or dataclass that it did not make")
         leaves: list[Any] = []
-        shape = flatten(tree, leaves)
+        shape = flatten(tree, leaves, arguments)
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 self._reach(leaf)
+            elif id(leaf) in arguments:
+                leaves[at], self.plan.uses_containers = Argument(arguments[id(leaf)]), True
             elif key := atom_key(leaf):
                 leaves[at] = Constant(key, leaf)
             else:
@@ -173,6 +187,21 @@ class Planner:
         self.reached.add(id(tensor))
         return tensor
 
+    def _graded(self) -> list[Tensor]:
+        """The tensors whose `.grad` a replay must set."""
+        fields = self.before.fields
+        holders = Counter(map(id, (*self.given, *(fields[id(tensor)].grad for tensor in self.given))))
+        graded = []
+        for tensor in self.given:
+            if tensor._grad is not fields[id(tensor)].grad:
+                graded.append(tensor)
+                self._reach(tensor._grad)
+            elif (
+                tensor._grad is not None and holders[id(tensor._grad)] > 1
+            ):  # it may have been assigned again
+                raise Unreplayable("meets a .grad that is kept elsewhere too")
+        return graded + [tensor for tensor in self.made.values() if tensor._grad is not None]
+
     def _relatives(self) -> list[tuple[Tensor, Tensor]]:
         """Each new view that has family within reach, with the member through which it can rejoin it."""
         members = [tensor for tensor in (*self.given, *self.made.values()) if tensor._family is not None]
@@ -188,8 +217,7 @@ class Planner:
                 found.append((view, founders[family]))
         return found
 
-    def _tape(self) -> tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]:
-        """The tensors whose old edges are inlets, and those that are now leaves, roots and detached."""
+    def _tape(self) -> Tape:
         fields = self.before.fields
         inlets: dict[Any, Tensor] = {
             fields[id(tensor)].edge: tensor for tensor in self.given if fields[id(tensor)].edge
@@ -203,10 +231,12 @@ class Planner:
         for tensor in rooted:
             if id(tensor) in fields and (tensor._layout is not None or sharers[tensor._storage] > 1):
                 raise Unreplayable("changes a view among its inputs in place, with a gradient")
-        if rooted:
-            edges: Any = [[tensor._edge for tensor in each] for each in (rooted, leaves)]
-            self.plan.history = History(self.capture, edges[0], [*inlets, *edges[1]])
-        return list(inlets.values()) if rooted else [], leaves, rooted, detached
+        if not rooted:
+            return Tape([], [], leaves, [], detached)
+        thawed = [t for t in self.given if hasattr(t, "_leaf") and not (t._edge or fields[id(t)].edge)]
+        edges: Any = [*inlets, *((tensor._leaf, 0) for tensor in (*thawed, *leaves))]
+        self.plan.history = History(self.capture, [*filter(None, (tensor._edge for tensor in rooted))], edges)
+        return Tape(list(inlets.values()), thawed, leaves, rooted, detached)
 
     def _check_survivors(self, kept: list[Any]) -> None:
         explained = set(kept)

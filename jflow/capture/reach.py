@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dis
 import gc
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -27,7 +29,8 @@ _LIBRARIES = {
 _SELF_CONTAINED = {"jax", "importlib", "logging", "warnings", "_frozen_importlib"}
 _SELF_CONTAINED |= {"jflow.engine.execution", "jflow.engine.devices"}
 # Code with one of these names may read any attribute.
-_REFLECTION = {"getattr", "hasattr", "vars", "dir", "attrgetter", "asdict", "astuple", "__dict__"}
+_REFLECTION = ("getattr", "hasattr", "vars", "dir", "attrgetter", "asdict", "astuple", "__dict__")
+_ANY = "*"
 _GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _ATTRIBUTE = {"LOAD_ATTR", "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 
@@ -52,11 +55,27 @@ class Names(NamedTuple):
     methods: set[str]  # attributes that are only called: `optimizer.step()` does not name `trainer.step`
 
 
+def _has_name(instructions: list[dis.Instruction], start: int) -> bool:
+    """Whether the call that starts here is `getattr(a.b, "name", ...)`, with the name spelt out."""
+    if instructions[start].argval not in ("getattr", "hasattr"):
+        return False
+    arguments = takewhile(lambda each: "CALL" not in each.opname, instructions[start + 1 : start + 12])
+    kinds = " ".join("NAME" if each.opname == "LOAD_CONST" else each.opname for each in arguments)
+    return bool(
+        re.fullmatch(r"LOAD_(FAST|GLOBAL|DEREF)( LOAD_ATTR)* NAME( NAME| LOAD_(FAST|GLOBAL|DEREF))?", kinds)
+    )
+
+
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> Names:
     names = Names([], [], set(), set())
-    for instruction in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for at, instruction in enumerate(instructions):
         kind, name = instruction.opname, instruction.argval
+        if kind == "MATCH_CLASS" or (
+            kind != "LOAD_CONST" and name in _REFLECTION and not _has_name(instructions, at)
+        ):
+            names.attributes.add(_ANY)
         if kind == "LOAD_METHOD" or (kind == "LOAD_ATTR" and "NULL" in instruction.argrepr.replace(name, "")):
             names.methods.add(name)
         elif kind in _ATTRIBUTE or (isinstance(name, str) and kind == "LOAD_CONST" and name.isidentifier()):
@@ -72,7 +91,7 @@ class Reach:
     """It only grows. A snapshot looks at no more than it names, so that unrelated state may change freely."""
 
     def __init__(self) -> None:
-        self.codes: dict[int, CodeType] = {}
+        self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # each with its globals
         self.namespaces: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}  # globals, and their names
         self.attributes: set[str] = set()
         self.methods = {"forward", "__call__"}
@@ -86,13 +105,16 @@ class Reach:
     def add(self, code: CodeType, namespace: dict[str, Any]) -> None:
         if id(code) in self.codes or is_library(namespace.get("__name__")):
             return
-        self.codes[id(code)] = code
+        self.codes[id(code)] = code, namespace
         names = _names_in(code)
-        for space, used in ((namespace, names.globals), (sys.modules, names.imports)):
+        # An import may be relative to any of the packages around the code.
+        packages = [*accumulate(str(namespace.get("__package__") or "").split("."), "{}.{}".format)]
+        imports = [f"{package}.{name}".strip(".") for package in ("", *packages) for name in names.imports]
+        for space, used in ((namespace, names.globals), (sys.modules, imports)):
             self.namespaces.setdefault(id(space), (space, {}))[1].update(dict.fromkeys(used))
         self.attributes |= names.attributes
         self.methods |= names.methods
-        self.is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
+        self.is_reflective |= _ANY in names.attributes
         self.calls_next |= "next" in names.globals
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
@@ -103,6 +125,12 @@ class Reach:
         if name in self.methods and name not in self.attributes:
             return callable(value) or isinstance(value, classmethod | property)
         return name in self.attributes
+
+    def pass_on(self) -> None:
+        """Tell whoever is watching this thread of this code, whose trace stands in for running it."""
+        if (watcher := getattr(sys.getprofile(), "reach", None)) is not None:
+            for code, namespace in self.codes.values():
+                watcher.add(code, namespace)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -123,6 +151,7 @@ class Reach:
                     entered[id(frame.f_code)] = frame.f_code, frame.f_globals
 
         profiler: Any = sys.getprofile()
+        profile.reach = self  # type: ignore[attr-defined]
         sys.setprofile(profile)
         try:
             yield

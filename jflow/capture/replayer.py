@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count, zip_longest
+from itertools import count
 from typing import Any
 
+from jflow.capture.churn import LONGEST_REST, Churn
 from jflow.capture.invocation import Invocation, Snapshots
 from jflow.capture.plan import NOT_REPLAYED, Plan
 from jflow.capture.recorder import record
-from jflow.capture.snapshot import Snapshot
 from jflow.engine import cache, schedule
 from jflow.engine.capture import Refusal
 from jflow.engine.debug import debug
-from jflow.engine.errors import user_frame
+from jflow.engine.errors import user_line
 from jflow.engine.levels import stack
 from jflow.engine.program import Region
 from jflow.engine.replay import Unreplayable
 from jflow.engine.scope import lock, threads
 
 STATE_LIMIT = 128  # such as train and eval mode, or each layer of a model whose `forward` is decorated
-# Calls in a row, each unlike any before it, after which it gives up. For arguments, beyond its `size`.
-PATIENCE = 8
-_LONGEST_REST = 256  # calls for which state that keeps changing is not looked at
 
 _clock = count()
 
@@ -55,37 +53,36 @@ class Replayer:
         self.states: dict[Any, dict[Any, Entry]] = {}
         self.recordings = self.replays = 0
         self.latest_regions: list[Region] = []
-        self._novelties = self._rest = 0
-        self._facts: Any = ()  # of the latest call with a new signature
-        self._refusal: Refusal | None = None  # the latest
-        self._warned: set[Any] = set()
+        self._churn = Churn()
+        self._refusal: Refusal | None = None  # the latest recording's
+        self._warned: set[str] = set()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        scope = threads.scope
+        scope, churn = threads.scope, self._churn
         is_inside = scope.capture is not None or scope.journal is not None or stack.levels
-        if self._rest or is_inside or debug.watching:
-            self._rest = max(self._rest - 1, 0)
+        if churn.rest or is_inside or debug.watching:
+            churn.rest = max(churn.rest - 1, 0)
             return self.function(*args, **kwargs)
         with lock:
             try:
                 invocation = Invocation(self.snapshots, args, kwargs)
                 entry = self._entry(invocation)
             except Unreplayable as error:
-                entry, self._rest = Entry(Refusal(str(error))), _LONGEST_REST
+                entry, churn.rest = Entry(Refusal(str(error))), LONGEST_REST
             known = entry.recorded
             if entry.is_confirmed and isinstance(known, Plan):
                 if not (known.is_step or scope.in_module):
                     schedule.enter_module(self, known.is_taped)
-                result = known.run(invocation.tensors, invocation.snapshot)
+                result = known.run(invocation)
                 if result is not NOT_REPLAYED:
-                    self.replays, self._novelties = self.replays + 1, 0
+                    self.replays, churn.run = self.replays + 1, 0
                     return result
                 known = Refusal(
                     "writes to memory that NumPy shares, or uses a .grad that is kept elsewhere too"
                 )
         if isinstance(known, Refusal):
             self._warn(known)
-        elif entry.sightings > 1 or self._novelties <= PATIENCE + self.size:
+        elif entry.sightings > 1 or not churn.is_hopeless:
             return self._record(invocation, entry)
         return self.function(*args, **kwargs)
 
@@ -106,31 +103,22 @@ class Replayer:
             snapshot.plans = self.states[state] = self.states.pop(state, {})
             if len(self.states) > STATE_LIMIT:
                 del self.states[next(iter(self.states))]
-        entry = snapshot.plans.get(invocation.key) or self._new_entry(snapshot, invocation.key)
+        entry = snapshot.plans.get(invocation.key) or self._new_entry(invocation)
         entry.sightings += 1
         entry.last_used = next(_clock)
         return entry
 
-    def _new_entry(self, snapshot: Snapshot, key: Any) -> Entry:
-        table, entry = snapshot.plans, Entry()
-        changed = next(
-            (now or then for now, then in zip_longest(snapshot.facts, self._facts) if now != then), None
-        )
-        self._facts, self._novelties = snapshot.facts, self._novelties + 1
-        self._log(
-            f"a new signature, in {changed[0] if changed and self.states else 'its arguments or modes'}"
-        )
-        if self._novelties > PATIENCE + (0 if changed else self.size):
-            varying = f"finds {changed[0]} changed" if changed else "has other shapes or Python arguments"
-            self._warn(
-                self._refusal or Refusal(f"{varying} at every call; a number that varies can be a tensor")
-            )
-            self._rest = min(2 * (self._novelties - PATIENCE) ** 2, _LONGEST_REST) if changed else 0
+    def _new_entry(self, invocation: Invocation) -> Entry:
+        table, entry = invocation.snapshot.plans, Entry()
+        novelty = self._churn.note(invocation, self.size, len(self.snapshots.known))
+        self._log(f"a new signature: it {novelty}")
+        if self._churn.is_hopeless:
+            self._warn(self._refusal or Refusal(f"never meets a signature twice: now it {novelty}"))
         if len(table) >= self.size:
             if not self.dynamic:
                 return Entry(Refusal(f"is given more than size={self.size} signatures, with dynamic=False"))
             del table[min(table, key=lambda each: (table[each].is_confirmed, table[each].last_used))]
-        table[key] = entry
+        table[invocation.key] = entry
         return entry
 
     def _record(self, invocation: Invocation, entry: Entry) -> Any:
@@ -157,13 +145,12 @@ class Replayer:
         return result
 
     def _warn(self, refusal: Refusal) -> None:
-        if (refusal.line or refusal.deed[:24]) not in self._warned:
-            self._warned.add(refusal.line or refusal.deed[:24])
+        """Once for each line or, without one, for each kind of cause: the words before the particulars."""
+        cause = refusal.line or re.split("[:,]", refusal.deed)[0]
+        if cause not in self._warned:
+            self._warned.add(cause)
             place = f", at {refusal.line}" if refusal.line else ""
-            frame = user_frame()
-            filename, _, line = (refusal.line or f"{frame.f_code.co_filename}:{frame.f_lineno}").rpartition(
-                ":"
-            )
+            filename, _, line = (refusal.line or user_line()).rpartition(":")
             message = f"{self.name} runs uncompiled, because it {refusal.deed}{place}"
             warnings.warn_explicit(message, UncompiledWarning, filename, int(line))
 

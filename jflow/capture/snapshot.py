@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping
 from itertools import chain, compress, count
-from operator import call, is_not
+from operator import attrgetter, call, is_not
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from jflow.capture.survey import Survey, setting_key
 from jflow.core.random import default_generator
 from jflow.core.tensor import Tensor
 
-_flat = chain.from_iterable
+_flat, _class = chain.from_iterable, attrgetter("__class__")
 
 
 class Snapshot:
@@ -39,7 +39,11 @@ class Snapshot:
 
     def _read_outline(self) -> list[Any]:
         survey = self.survey
-        return [*map(len, self._filled), *_flat(survey.keys), *map(np.ndarray.tobytes, survey.arrays)]
+        classes, contents = (
+            map(_class, survey.instances),
+            map(np.ndarray.tobytes, map(np.asarray, survey.arrays)),
+        )
+        return [*map(len, self._filled), *_flat(survey.keys), *classes, *contents]
 
     def changes(self) -> dict[int, Any] | None:
         """The places that hold another object now, or None if more than that has changed."""
@@ -89,4 +93,4 @@ class Snapshot:
         states = [
             each.get_state() if hasattr(each, "get_state") else getattr(each, "state", each) for each in own
         ]
-        return repr([random.getstate(), np.random.get_state(), *states])
+        return repr(states)

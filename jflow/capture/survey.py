@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
+import inspect
+import io
+import os
 import random
 import sys
+import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from numbers import Real
 from operator import setitem
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import jax
@@ -71,7 +86,7 @@ def _contents(cell: CellType) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _traits(cls: type) -> tuple[list[str], bool]:
+def _traits(cls: Any) -> tuple[list[str], bool]:
     """Its slots, and whether it derives from one of jflow's classes, whose code may use any attribute."""
     members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
     slots = [name for name, slot in members if isinstance(slot, MemberDescriptorType) and name != "_compiled"]
@@ -96,7 +111,8 @@ class Survey:
         self.getter_places: list[Place] = []
         self.keys: list[Collection[Any]] = []
         self.sized: list[Collection[Any]] = []
-        self.arrays: list[np.ndarray] = []
+        self.instances: list[Any] = []  # whose `__class__` may be assigned to
+        self.arrays: list[Any] = []
         self.streams: list[Any] = []  # Python's and NumPy's generators
         self.large_array: str | None = None
         self.iterator: str | None = None
@@ -120,7 +136,7 @@ class Survey:
             return "the same as", self._seen[id(value)][0]
         self._seen[id(value)] = len(self.facts), value
         cls = type(value)
-        if isinstance(value, Module):
+        if issubclass(cls, Module):
             own = {f"{path}.{name}": repr(each._spec) for name, each in value.named_parameters(recurse=False)}
             self.model |= {path: cls.__name__, **own}
         if isinstance(value, Tensor):
@@ -129,7 +145,7 @@ class Survey:
             return self._function(path, value, runs)
         if isinstance(value, type | ModuleType):
             return self._namespace(value)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | bytearray | array.array):
             return self._array(path, value)
         if isinstance(value, Wrapper) or cls in _WRAPPED:
             parts = _WRAPPED.get(cls, ("__wrapped__",))
@@ -140,7 +156,15 @@ class Survey:
             return cls, isinstance(value, ParamGroup) and self._mapping(path, value.data, settings=True)
         if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             self.streams.append(value)
-        elif isinstance(value, Iterator):
+        elif isinstance(value, weakref.ref):
+            self._watch(f"{path}()", value, None, runs)
+            return cls
+        elif isinstance(value, ContextVar):
+            self._watch(f"{path}.get()", partial(value.get, MISSING), None, runs)
+        elif isinstance(value, threading.local):
+            for name in sorted(self.reach.attributes):
+                self._watch(f"{path}.{name}", partial(getattr, value, name, MISSING), None, runs)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterator = path
         elif not cls.__module__.startswith(_ENGINE):
             return self._instance(path, value)
@@ -156,10 +180,11 @@ class Survey:
         return Tensor, self._mapping(path, vars(tensor), dotted=True), *hooks
 
     def _function(self, path: str, function: FunctionType, runs: bool) -> Any:
-        if function.__code__.co_freevars and not str(function.__module__).startswith("jflow.core"):
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-                self._watch(name, partial(_contents, cell), partial(setattr, cell, "cell_contents"), runs)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._watch(name, partial(_contents, cell), partial(setattr, cell, "cell_contents"), runs)
         if is_library(function.__globals__.get("__name__")):
+            if function is os.getenv:
+                self._waiting.append(("os.environ", os.environ, False))
             return Identity(function.__code__)
         if runs:
             self.reach.add(function.__code__, function.__globals__)
@@ -171,33 +196,44 @@ class Survey:
     def _namespace(self, owner: type | ModuleType) -> Any:
         if isinstance(owner, ModuleType):
             if owner is not sys:  # everything can be reached from there
-                self._named(owner.__name__, vars(owner), grows_freely=True)
+                self._named(owner.__name__, vars(owner), is_library(owner.__name__))
         elif owner.__flags__ & _HEAP_TYPE and not owner.__module__.startswith("jflow.core"):
             self.sized.append(vars(owner))
             for name, value in vars(owner).items():
-                has_run = id(getattr(value, "__code__", None)) in self.reach.codes
-                if has_run or self.reach.names(name, value):
+                code = (
+                    getattr(inspect.unwrap(value), "__code__", None)
+                    if isinstance(value, FunctionType)
+                    else None
+                )
+                has_run = id(code) in self.reach.codes
+                if has_run or self._may_read(name, value, is_library(owner.__module__)):
                     read = partial(vars(owner).get, name, MISSING)
                     runs = self.reach.is_thorough or name in ("forward", "__call__")
                     self._watch(f"{owner.__name__}.{name}", read, partial(setattr, owner, name), runs)
             self._waiting.extend((base.__name__, base, False) for base in owner.__bases__)
         return owner
 
-    def _array(self, path: str, array: np.ndarray) -> Any:
-        if array.nbytes > ARRAY_LIMIT:
+    def _array(self, path: str, buffer: Any) -> Any:
+        elements = np.asarray(buffer)
+        if elements.nbytes > ARRAY_LIMIT:
             self.large_array = path
-            return Identity(array), array.dtype, array.shape
-        self.arrays.append(array)
-        return array.dtype, array.shape, array.tobytes()
+            return Identity(buffer), elements.dtype, elements.shape
+        self.arrays.append(buffer)
+        if elements.dtype == object:
+            self._sequence(path, tuple(elements.flat))
+        return elements.dtype, elements.shape, elements.tobytes()
 
     def _instance(self, path: str, value: Any) -> Any:
-        cls, items = type(value), None
-        if isinstance(value, dict):
+        cls: Any = type(value)
+        items = None
+        if isinstance(value, dict | MappingProxyType):
             items = self._mapping(path, value)
         elif isinstance(value, tuple | frozenset | list | deque | set):
             items = self._sequence(path, value)
         if cls.__flags__ & _HEAP_TYPE:
             self._waiting.append((cls.__name__, cls, False))
+            if cls.__weakrefoffset__ and (isinstance(value, Module) or not is_library(cls.__module__)):
+                self.instances.append(weakref.proxy(value))
         slots, is_ours = _traits(cls)
         for name in slots:
             read = partial(getattr, value, name, MISSING)
@@ -211,13 +247,11 @@ class Survey:
         everything = self.reach.is_reflective and (not is_foreign or cls.__name__.endswith("Namespace"))
         if everything or hasattr(cls, "__getattr__"):
             return cls, items, self._mapping(path, attributes, dotted=True)
-        self._named(path, attributes)
+        self._named(path, attributes, is_foreign and not cls.__name__.endswith("Namespace"))
         is_plain = not is_foreign or items is not None or cls.__name__.endswith("Namespace")
         return (cls, items) if is_plain else Identity(value)
 
-    def _mapping(
-        self, path: str, mapping: dict[Any, Any], dotted: bool = False, settings: bool = False
-    ) -> Any:
+    def _mapping(self, path: str, mapping: Any, dotted: bool = False, settings: bool = False) -> Any:
         self.sized.append(mapping)
         if not mapping:
             return ()
@@ -249,11 +283,17 @@ class Survey:
             ]
         return len(items)
 
-    def _named(self, path: str, attributes: dict[str, Any], grows_freely: bool = False) -> None:
-        if not grows_freely:
+    def _may_read(self, name: str, value: Any, in_library: bool) -> bool:
+        if self.reach.names(name, value):
+            return True
+        is_open = self.reach.is_reflective and not in_library and not name.startswith("_")
+        return is_open and not (callable(value) or isinstance(value, ModuleType))
+
+    def _named(self, path: str, attributes: dict[str, Any], in_library: bool = False) -> None:
+        if not in_library:
             self.sized.append(attributes)
             self.keys.append(attributes.keys())
-        for name in [name for name, value in attributes.items() if self.reach.names(name, value)]:
+        for name in [name for name, value in attributes.items() if self._may_read(name, value, in_library)]:
             self._look_up(f"{path}.", attributes, name, runs=True)
 
     def _look_up(self, prefix: str, namespace: dict[str, Any], name: str, runs: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -29,13 +30,18 @@ def atom_key(value: Any) -> tuple[type, Any] | None:
 
 
 class Identity:
-    """Stands in a key for an object that cannot be looked into."""
+    """Stands in a key for an object that cannot be looked into, and where it can, lets that object die."""
 
     def __init__(self, target: Any) -> None:
-        self.target = target
+        self._id = id(target)
+        self._target = weakref.ref(target) if type(target).__weakrefoffset__ else lambda: target
+
+    @property
+    def target(self) -> Any:
+        return self._target()
 
     def __hash__(self) -> int:
-        return id(self.target)
+        return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.target is self.target
+        return isinstance(other, Identity) and self.target is not None and other.target is self.target

@@ -22,7 +22,7 @@ class Branch(NamedTuple):
 
 
 def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch | None:
-    """Append the leaves of `tree` to `leaves`, and return its shape. `whole` has the ids of further leaves."""
+    """Append the leaves of `tree` to `leaves`, and return its shape. `whole` has the ids of more leaves."""
     cls = object if id(tree) in whole else type(tree)
     if cls is tuple or cls is list or (isinstance(tree, tuple) and hasattr(cls, "_make")):
         return Branch(cls, (), (), tuple([flatten(item, leaves, whole) for item in tree]))
@@ -43,7 +43,7 @@ def unflatten(shape: Branch | None, leaves: Iterator[Any]) -> Any:
     """A tree of that shape, with the next of `leaves`."""
     if shape is None:
         return next(leaves)
-    cls, children = shape.type, [unflatten(child, leaves, whole) for child in shape.children]
+    cls, children = shape.type, [unflatten(child, leaves) for child in shape.children]
     if issubclass(cls, tuple | list):
         return getattr(cls, "_make", cls)(children)
     tree = cls(shape.factory) if cls is defaultdict else cls.__new__(cls)

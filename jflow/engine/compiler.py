@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import jax
 
 from jflow.engine import disk_cache, host_memory, preloaded
 from jflow.engine.variants import Variant
@@ -41,6 +44,11 @@ def options(variant: Variant) -> dict[str, Any]:
 
 def build(variant: Variant) -> bool:
     """Give `variant` its executable. True if it came from a graph file or from the disk cache."""
+    if (
+        not jax.sharding.get_abstract_mesh().empty
+    ):  # the user's: it is the thread's, and a jit cannot unset it
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(jax.enable_x64(True)(build), variant).result()
     chosen, target = options(variant), variant.program.device.jax
     found = _preloaded(preloaded.digest(variant, chosen), target) if preloaded.executables else None
     if found is None:

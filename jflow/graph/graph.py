@@ -25,6 +25,7 @@ from jflow.graph.proxy import ProxyModule, Settings
 from jflow.graph.state import flat_state, take_state
 from jflow.nn import Module
 from jflow.optim import Optimizer
+from jflow.optim.lr_scheduler import ReduceLROnPlateau
 
 _TRAIN_STEP, _SCALER = "System-Train-TrainStep", "System-Train-GradScaler"
 _instances: Counter[str] = Counter()
@@ -63,7 +64,7 @@ class Graph:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor):
             raise AttributeError(f"a graph cannot hold the tensor {name!r} itself; put it in a module")
-        if isinstance(value, Module):
+        if issubclass(type(value), Module):
             if "_settings" not in vars(self):
                 raise AttributeError(
                     f"call super().__init__() in {type(self).__name__} before setting {name!r}"
@@ -91,6 +92,8 @@ class Graph:
         if optim in self._optimizers:
             raise ValueError("this optimizer has been added already, and would step twice")
         if lr_sch is not None:
+            if isinstance(lr_sch, ReduceLROnPlateau):
+                raise ValueError("ReduceLROnPlateau needs a metric, so step it yourself between calls")
             if lr_sch.optimizer is not optim:
                 raise ValueError("lr_sch is the scheduler of another optimizer")
             self._driver.schedulers.append(lr_sch)

@@ -50,6 +50,10 @@ class ProxyModule:
     def __init__(self, module: Module, settings: Settings) -> None:
         vars(self).update(_module=module, _settings=settings)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._module)
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """With `nn.Module` the module itself, and with `GraphModule` its settings. Otherwise `Module.to`."""
         if args and args[0] is Module:
@@ -59,7 +63,7 @@ class ProxyModule:
         return self._wrapped(self._module.to(*args, **kwargs))
 
     def _wrapped(self, found: Any) -> Any:
-        if isinstance(found, Module):
+        if issubclass(type(found), Module):
             return ProxyModule(found, self._settings)
         return tuple(map(self._wrapped, found)) if type(found) is tuple else found
 

@@ -236,7 +236,7 @@ def test_debug_says_what_changed(capsys):
     model(flow.ones(2))
     model.eval()(flow.ones(2))
     log = capsys.readouterr().err
-    assert "a new signature, in Linear.forward.training" in log and "  linear(float32[2]" in log
+    assert "a new signature: it finds Linear.forward.training changed" in log and "  linear(float32[2]" in log
 
 
 @pytest.mark.parametrize(
@@ -252,3 +252,35 @@ def test_debug_says_what_changed(capsys):
 def test_bad_calls(target, options, error, message):
     with pytest.raises(error, match=message):
         flow.oneflow_compile(target, options=options)
+
+
+def test_a_cache_among_the_arguments_is_stored_to_and_returned(agree):
+    def script(compile):
+        def function(x, cache):
+            cache["layers"][1] = cache["layers"][1] + x
+            cache["latest"] = x
+            return x * 2, cache["layers"]
+
+        compiled, cache = (
+            compile(function),
+            {"layers": [flow.zeros(2), flow.zeros(2)], "latest": flow.ones(2)},
+        )
+        for _ in range(5):
+            result = compiled(flow.randn(2), cache)
+            yield result, cache, result[1] is cache["layers"]
+
+    assert agree(script) == 3
+
+
+def test_compiling_does_not_register_a_class():
+    registry = []
+
+    class Base(nn.Module):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    class Model(Base):
+        def forward(self, x):
+            return x
+
+    assert type(type(flow.oneflow_compile(Model()))()) is Model and registry == [Model]

@@ -130,7 +130,7 @@ CAUSES = {
     numpy_generator: "NumPy's random numbers",
     iterator: "advance the iterator gains",
     hidden_counter: r"other numbers from call to call: \[0\], then \[1\]",
-    counter: "finds count changed at every call",
+    counter: "never meets a signature twice: now it finds count changed",
     appends: "adds to.*a Python container",
     scheduler: "changes optimizer.param_groups|finds .*last_step changed",
     cached_tensor: r"uses a tensor, float32\[3\]",
@@ -191,7 +191,7 @@ def test_a_number_that_always_changes_stops_being_recorded(agree):
         for gain in [*range(30), 50, 50, 50, 50, 50]:
             yield function(flow.ones(2), gain)
 
-    with pytest.warns(UncompiledWarning, match="can be a tensor"):
+    with pytest.warns(UncompiledWarning, match="is given 17 in place of 16 .*can be a tensor"):
         assert agree(script) == 2
 
 

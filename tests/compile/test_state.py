@@ -2,8 +2,12 @@
 
 import argparse
 import functools
+import itertools
+import random
 import sys
+import threading
 import types
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +30,9 @@ class Slotted:
     gain: float = 1.0
 
 
+REFERENT = type("Referent", (), {})()
+
+
 class Net(nn.Module):
     power = 1
 
@@ -36,8 +43,10 @@ class Net(nn.Module):
         self.register_buffer("shift", flow.zeros(4))
         self.plain, self.gains, self.slotted = flow.ones(4), {"out": [1.0]}, Slotted()
         self.config, self.array = argparse.Namespace(gain=1.0), np.ones(4, "float32")
+        self.squash, self.referent = flow.sin, weakref.ref(REFERENT)
 
     def finish(self, x):
+        x = self.squash(x) * getattr(settings, "extra", 1.0) * self.referent().gain
         return x * self.gains["out"][-1] * self.config.gain * self.slotted.gain * settings.gain
 
     def forward(self, x):
@@ -90,6 +99,11 @@ CHANGES = {
     "python module": lambda _, patch: patch.setattr(settings, "gain", 2.0),
     "hook": lambda net, _: net.norm.register_forward_hook(lambda module, args, output: output + 1),
     "patched forward": lambda net, _: setattr(net.act, "forward", functools.partial(flow.mul, other=2)),
+    "jflow function": lambda net, _: setattr(net, "squash", flow.cos),
+    "forward of the class": lambda _, patch: patch.setattr(Net, "forward", lambda self, x: self.norm(x)),
+    "a layer's class": lambda net, _: setattr(net.act, "__class__", nn.Tanh),
+    "new name in a python module": lambda _, patch: patch.setattr(settings, "extra", 2.0, raising=False),
+    "behind a weak reference": lambda net, _: setattr(net.referent(), "gain", 2.0),
     "seed": lambda net, _: flow.manual_seed(5),
     "grad mode": lambda net, _: flow.set_grad_enabled(False),
 }
@@ -98,7 +112,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_calls_takes_effect(agree, change):
     def script(compile):
-        settings.gain = 1.0
+        settings.gain = REFERENT.gain = 1.0
         with pytest.MonkeyPatch.context() as patch, flow.enable_grad():
             net = Net()
             model, x = compile(net), flow.randn(3, 4)
@@ -111,7 +125,7 @@ def test_a_change_between_calls_takes_effect(agree, change):
 
 
 def test_new_weights_take_effect_with_no_recording_and_no_compile(activity):
-    settings.gain = 1.0
+    settings.gain = REFERENT.gain = 1.0
     net = Net().eval()
     model, x = flow.oneflow_compile(net), flow.randn(3, 4)
     with flow.no_grad():
@@ -249,3 +263,33 @@ def test_the_precision_switches_are_part_of_the_key(agree):
             flow.set_default_dtype(flow.float32)
 
     assert agree(script) == 4
+
+
+def test_the_class_of_a_dataclass_argument_is_state(agree):
+    def script(compile):
+        @dataclass
+        class Batch:
+            x: flow.Tensor
+            gain = 1
+
+        function = compile(lambda batch: batch.x * batch.gain)
+        for step in range(8):
+            Batch.gain = step // 4
+            yield function(Batch(flow.ones(1)))
+
+    assert agree(script) == 4
+
+
+def test_random_numbers_in_another_thread_do_not_count(agree):
+    def script(compile):
+        def function(x):
+            (thread := threading.Thread(target=draw)).start()
+            thread.join()
+            return x + 1
+
+        draw = itertools.starmap(random.random, itertools.repeat(())).__next__
+        compiled = compile(function)
+        for _ in range(4):
+            yield compiled(flow.ones(1))
+
+    assert agree(script) == 2

@@ -363,3 +363,43 @@ def test_an_error_in_a_recording_leaves_what_ordinary_code_would():
     with pytest.raises(RuntimeError, match="matmul"):
         function(flow.ones(2, 3))
     assert function(flow.ones(2)).item() == 2 and total.item() == 2
+
+
+def test_a_gan_step_that_freezes_and_thaws(agree):
+    def script(compile):
+        generator, critic = nn.Linear(2, 2), nn.Linear(2, 1).requires_grad_(False)
+        optimizers = [OPTIMIZERS["sgd"](each.parameters()) for each in (critic, generator)]
+
+        def step(real):
+            losses = []
+            for optimizer in optimizers:
+                critic.requires_grad_(optimizer is optimizers[0])
+                optimizer.zero_grad()
+                losses.append((critic(real) - critic(generator(flow.randn(2)))).square().sum())
+                losses[-1].backward()
+                optimizer.step()
+            return losses
+
+        step = compile(step)
+        for _ in range(6):
+            yield step(flow.randn(2)), critic.weight, generator.weight
+
+    assert agree(script) == 3
+
+
+def test_learning_rates_that_the_step_sets(agree):
+    def script(compile):
+        model = nn.Linear(4, 3)
+        optimizer = OPTIMIZERS["sgd"](model.parameters())
+        inner = step_of(model, optimizer)
+
+        def step(*data):
+            for rate in (0.5, 0.1):
+                optimizer.param_groups[0]["lr"] = rate
+                inner(*data)
+
+        step = compile(step)
+        for _ in range(6):
+            yield step(*batch()), model.weight
+
+    assert agree(script) == 3
