@@ -62,7 +62,7 @@ def test_host_values_need_no_program(row):
 
 
 @pytest.mark.filterwarnings("error:.*dtype")
-@rows(lambda row: row.kernels)
+@rows(lambda row: row.kernels and row.name != "contiguous")  # whose samples already are
 def test_kernels_and_their_gradients_lower_with_x64_off(row):
     calls, missing = set(), set(row.kernels)
     for sample in (each for dtype in (row.main_dtype, *COMPILED_DTYPES) for each in row.samples(dtype, 30)):

@@ -115,6 +115,10 @@ def _as_integers(picks: list[Pick]) -> tuple[list[Tensor], tuple[int, ...]]:
     return indices, tuple(dims)
 
 
+def _first_scalar(picks: list[Pick]) -> int | None:
+    return next((at for at, pick in enumerate(picks) if not pick.selector.ndim), None)
+
+
 def _needs_tape(*tensors: Tensor) -> bool:
     return threads.grad_enabled and any(tensor.requires_grad for tensor in tensors)
 
@@ -124,6 +128,11 @@ def __getitem__(self: Tensor, subscript: Any) -> Tensor:
     view, picks = _parse(self, subscript)
     if not picks:
         return view
+    # An integer drops its dimension before the other indices apply, even where its value is not known.
+    while len(picks) > 1 and (at := _first_scalar(picks)) is not None:
+        dim, scalar = picks.pop(at)
+        view = apply(kernels.index, (view, [scalar.to(view.device)], (dim,)))
+        picks[at:] = [Pick(later.dim - 1, later.selector) for later in picks[at:]]
     indices, dims = _as_integers(picks)
     if view.is_cpu:
         indices = [index.cpu() for index in indices]
@@ -157,6 +166,10 @@ def _trimmed(value: Tensor, ndim: int) -> Tensor:
 
 
 def _put(view: Tensor, picks: list[Pick], value: Any, accumulate: bool) -> None:
+    if _first_scalar(picks) is not None and any(pick.selector.ndim for pick in picks):
+        raise IndexError(
+            "inside a transform, an assignment cannot mix a 0-d tensor index with others; use index[None]"
+        )
     values = as_source(view, value)
     operands = [values, *(pick.selector for pick in picks)]
     storage = view._storage

@@ -233,21 +233,17 @@ def vmap(
 
         def run(parts: dict[int, Tensor], count: int) -> tuple[Any, list[Any], list[Any]]:
             with Batch(count, randomness, first_keys) as level:
-                samples = {at: wrap(*level.admit(*_tracked(part))) for at, part in parts.items()}
-                before = {at: sample._read() for at, sample in samples.items()}
-                given = (samples.get(at, leaf) for at, leaf in enumerate(leaves))
+                inputs = {at: _Input(part, level) for at, part in parts.items()}
+                given = (inputs[at].sample if at in inputs else leaf for at, leaf in enumerate(leaves))
                 results: list[Any] = []
                 found = trees.flatten(func(*trees.unflatten(shape, given), **kwargs), results)
                 dims = trees.spread(out_dims, found, "out_dims")
-                changed = [at for at, sample in samples.items() if sample._read() is not before[at]]
-                leaving = [
-                    result for result, dim in zip(results, dims) if _leaves_batched(result, dim, level)
-                ]
-                tracked = [*map(_tracked, [*leaving, *map(samples.__getitem__, changed)])]
-            gathered = iter([wrap(*each) for each in level.gather(tracked)])
+                leaving = [_tracked(r) for r, dim in zip(results, dims) if _leaves_batched(r, dim, level)]
+                changes = {each.part: change for each in inputs.values() if (change := each.change())}
+            gathered = (wrap(*each) for each in level.gather([*leaving, *changes.values()]))
             results = [result if dim is None else next(gathered) for result, dim in zip(results, dims)]
-            for at in changed:
-                assign(parts[at], next(gathered).clone())
+            for part, new in zip(changes, gathered):
+                assign(part if new.requires_grad else part.detach(), new.clone())
             return found, results, dims
 
         if chunk_size is None or size <= chunk_size:
@@ -265,6 +261,22 @@ def vmap(
         return trees.unflatten(found, (r.movedim(0, dim) if dim else r for r, dim in zip(results, dims)))
 
     return mapped
+
+
+class _Input:
+    """A mapped argument, which the function may change in place."""
+
+    def __init__(self, part: Tensor, level: Batch) -> None:
+        self.value, self.edge = level.admit(*_tracked(part))
+        self.part, self.sample = part, wrap(self.value, self.edge)
+        self.storage = self.sample._storage
+
+    def change(self) -> Tracked | None:
+        """Its new value, with a history if the change was taped."""
+        if self.storage.value is self.value:
+            return None
+        edge = self.sample._history() if self.sample._layout is None else None
+        return self.storage.read(None), None if edge is self.edge else edge
 
 
 def _tracked(tensor: Tensor) -> Tracked:

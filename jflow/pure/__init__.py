@@ -131,10 +131,16 @@ def _run(trace: Trace, outputs: list[Tracked]) -> tuple[list[Any], Any]:
     failed = fault[0] != 0
     if isinstance(failed, jax.core.Tracer):
         checkify.debug_check(~failed, "index {} is out of bounds for a dimension of size {}", *fault[1:])
+        if any(array.dtype == bool for array in arrays) and not any(is_inexact(a.dtype) for a in arrays):
+            jax.debug.callback(_raise_if_failed, *fault)  # no bool can show a failure
         return arrays, failed
-    if failed:
-        raise bounds.describe(*map(int, fault[1:]))
+    _raise_if_failed(*fault)
     return arrays, None
+
+
+def _raise_if_failed(failed: Any, index: Any, size: Any) -> None:
+    if failed:
+        raise bounds.describe(int(index), int(size))
 
 
 def _sharded_by_xla(function: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:

@@ -219,6 +219,9 @@ def test_a_bad_index_is_never_a_plausible_result():
     assert "index 4" in error.get()
     pick, empty = flow.functional(Lambda(lambda _, x, at: x[at]))
     assert jax.jit(pick)(empty, Y, np.array([9]))[0].tolist() == [-(2**31)]
+    if jax.default_backend() == "cpu":
+        with pytest.raises(Exception, match="index 9"):
+            jax.jit(pick)(empty, Y > 0, np.array([9]))[0].tolist()
 
 
 def test_the_module_is_untouched_even_by_an_error():

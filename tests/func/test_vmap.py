@@ -52,6 +52,26 @@ def test_a_lone_index_for_each_sample():
     assert vmap(lambda at: x[1:, at])(flow.tensor([3, 0])).tolist() == [[7, 11], [4, 8]]
 
 
+def test_a_lone_index_acts_as_an_integer_does():
+    def pick(x, at):
+        x = x.clone()
+        x[at, 1] += 100
+        return x[at, :, flow.tensor([1, 0])]
+
+    x, at = flow.arange(24).reshape(2, 3, 4), flow.tensor([1, 0])
+    assert vmap(pick, (None, 0))(x, at).tolist() == [pick(x, each).tolist() for each in at]
+
+
+def test_changes_to_an_input_reach_the_caller_and_changes_of_its_shape_do_not():
+    x = flow.ones(2, 3, requires_grad=True)
+    assert vmap(lambda row: row.unsqueeze_(0))(y := x.detach() + 1).shape == (2, 1, 3)
+    vmap(lambda row: flow.no_grad()(row.mul_)(3))(x)
+    assert (y.tolist(), x.tolist(), x.is_leaf) == ([[2] * 3] * 2, [[3] * 3] * 2, True)
+    vmap(lambda row: row[1:].square_())(z := x * 1)
+    z.sum().backward()
+    assert x.grad.tolist() == [[1, 6, 6]] * 2
+
+
 def test_backward_sums_over_samples_for_shared_tensors_and_runs_each_hook_once():
     def program(t, x, weight):
         seen, kept = [], []
