@@ -51,6 +51,7 @@ class CustomOp(Wrapper):
     def _use(self, function: Callable[..., Any]) -> None:
         self.__wrapped__ = function
         self._snapshots, self._memos = Snapshots(function, self._name), Memo()
+        self._snapshots.reach.is_thorough = True  # a rule runs later, when nothing watches what it calls
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Use `rule` as the derivative.
@@ -83,7 +84,9 @@ class CustomOp(Wrapper):
             return result, {}
 
         contents = tuple([zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in large])
-        return apply_jax(self._name, traced, memo, arguments, key=contents, x64=self._x64)
+        result = apply_jax(self._name, traced, memo, arguments, key=contents, x64=self._x64)
+        self._snapshots.reach.pass_on()
+        return result
 
     def _calls_for(self, facts: Sequence[tuple[str, Any]], new: Memo) -> tuple[Memo, list[np.ndarray]]:
         """The calls for this state of what the function reads, and the NumPy arrays too large for `facts`.

@@ -403,3 +403,29 @@ def test_nothing_outlives_the_op():
     references = use()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_what_the_methods_of_a_rule_read_is_never_stale():
+    class Clipper:
+        def clip(self, grad):
+            return jnp.minimum(grad, self.limit)
+
+    clipper, op, x = Clipper(), flow.custom_op(lambda x: x), flow.ones(1, requires_grad=True)
+    op.gradient(lambda grad: clipper.clip(grad))
+    for clipper.limit in (0.5, 0.25):
+        assert gradient(op(x), x).item() == clipper.limit
+
+
+def test_a_compiled_function_sees_what_the_methods_of_an_op_read():
+    class Scaler:
+        def __init__(self):
+            self.scale = 1
+
+        def helper(self, x):
+            return x * self.scale
+
+    scaler = Scaler()
+    op = flow.custom_op(lambda x: scaler.helper(x))
+    compiled = flow.oneflow_compile(lambda x: op(x))
+    for scaler.scale in (1, 2, 3):
+        assert {compiled(flow.ones(1)).item() for _ in range(4)} == {scaler.scale}
