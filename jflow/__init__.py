@@ -34,6 +34,7 @@ from jflow.generated import codegen
 from jflow.pure import functional
 from jflow.func import vmap
 from jflow import amp, autograd, backends, cuda, func, nn, optim, runtime, utils, vision
+from jflow import distributed, env, parallel
 
 __version__ = "0.1.0"
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import jax
 import psutil
 
+from jflow.engine import membership, ranks
 from jflow.engine.errors import OutOfMemoryError
+from jflow.engine.lifeline import in_background
 
 # Bytes. Less than this travels with the launch that first needs it, which is cheaper than a call of its own.
 SMALL_TRANSFER = 2**16
@@ -27,9 +30,20 @@ if _VIRTUAL and jax.config.values["jax_num_cpu_devices"] <= _VIRTUAL:
     jax.config.update("jax_num_cpu_devices", _VIRTUAL + 1)
 
 
-@cache
+_starting = threading.RLock()
+
+
 def backend() -> dict[str, list[Any]]:
-    """Start JAX, and list its devices under jflow's names."""
+    """Start JAX, and list its devices under jflow's names. In a job, the other ranks' cards are None."""
+    with _starting:
+        return _start()
+
+
+@cache
+def _start() -> dict[str, list[Any]]:
+    in_job = membership.is_member()
+    if in_job:
+        membership.join(cpu_devices=3 if _VIRTUAL else 2)  # the last one is for messages
     ours = {} if any(name in os.environ for name in _MEMORY_VARIABLES) else _GROW_ON_DEMAND
     os.environ.update(ours)
     try:
@@ -40,7 +54,34 @@ def backend() -> dict[str, list[Any]]:
     has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     hosts = jax.local_devices(backend="cpu") if has_cpu else []
     gpus = [found for found in default if found.platform == "gpu"]
-    return {"cpu": hosts[:1], "cuda": hosts[1 : _VIRTUAL + 1] if _VIRTUAL else gpus}
+    gpus = hosts[1 : _VIRTUAL + 1] if _VIRTUAL else gpus
+    if in_job and gpus:
+        me = ranks.identity()
+        count = max(me.local_rank + 1, me.size // (me.nodes or me.size))
+        gpus = [gpus[0] if index == me.local_rank else None for index in range(count)]
+    return {"cpu": hosts[:1], "cuda": gpus}
+
+
+def expect_job() -> None:
+    """Join the job now, since the other ranks cannot start without this one, even if it has no work."""
+    if not membership.is_expected and membership.is_member():
+        if ranks.identity().is_launched:
+            backend()
+        else:  # the variables alone do not prove that there are other ranks
+            membership.expect()
+            in_background(backend)
+
+
+@cache
+def device_of_rank(type: str, rank: int) -> Any:
+    """The JAX device that "cpu" or "cuda" means to a rank. "post" is the CPU device that carries messages."""
+    own = device("cpu" if type == "post" else type).jax
+    if ranks.identity().size == 1:
+        return own
+    if not membership.is_member():
+        raise RuntimeError("only a rank's own process can communicate, and this is a child of one")
+    theirs = [each for each in jax.devices(own.platform) if each.process_index == rank]
+    return theirs[-1 if type == "post" else int(type == "cuda" and bool(_VIRTUAL))]
 
 
 class device:
@@ -48,7 +89,7 @@ class device:
 
     type: str
     index: int
-    current_gpu: ClassVar[int] = 0
+    current_gpu: ClassVar[int] = ranks.identity().local_rank
     _interned: ClassVar[dict[tuple[Any, int], device]] = {}
 
     def __new__(cls, type: str | int | device, index: int | None = None) -> device:
@@ -85,6 +126,9 @@ class device:
                 f"{self} is not available: JAX sees no GPU. Install jflow's 'cuda' extra, use 'cpu', "
                 "or set JFLOW_VIRTUAL_DEVICES=N to have the CPU stand in for N GPUs"
             )
+        if None in found and found[min(self.index, len(found) - 1)] is None:
+            own = ranks.identity().local_rank
+            raise RuntimeError(f"{self} is not available: this rank's card is cuda:{own}, which 'cuda' means")
         if self.index >= len(found):
             raise RuntimeError(f"{self} is not available: the last GPU is cuda:{len(found) - 1}")
         return found[self.index]
@@ -120,3 +164,4 @@ class device:
 
 
 CPU = device("cpu")
+membership.leave_at_exit(backend)

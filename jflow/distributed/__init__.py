@@ -1,0 +1,1 @@
+"""PyTorch's names for communication between ranks, and the launcher."""

@@ -1,0 +1,144 @@
+"""A connection from each rank to one hub, for news of who has arrived, finished or failed.
+
+It carries no tensor data. JAX's runtime has no public way to tell these things, and merely hangs or aborts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jflow.engine.ranks import LOOPBACK
+
+News = dict[str, Any]
+_LONGEST = 2**20  # bytes in a line
+_SILENCE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
+
+
+def in_background(function: Callable[..., object], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, name=f"jflow {function.__name__}", daemon=True)
+    thread.start()
+    return thread
+
+
+def interface_for(host: str) -> str:
+    """The address to listen on, to be reached as `host`. A name may mean another address elsewhere."""
+    return LOOPBACK if host == "localhost" else host if re.fullmatch(r"[\d.]+", host) else "0.0.0.0"
+
+
+class Line:
+    """One end of a connection. It notices within 15 s if the other end's machine goes away."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self._writing = connection, threading.Lock()
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in _SILENCE.keys() & vars(socket).keys():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _SILENCE[name])
+        _close_in_forks(connection)
+
+    @staticmethod
+    def to(host: str, port: int, patience: float) -> Line:
+        """The hub may start later than those who look for it."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return Line(socket.create_connection((host, port), timeout=5))
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(
+                        f"rank 0's machine did not answer at {host}:{port} within {patience:g} s: {error}"
+                    ) from None
+                time.sleep(0.05)
+
+    def tell(self, **news: Any) -> None:
+        with self._writing, contextlib.suppress(OSError):  # its reader notices a broken line
+            self.connection.sendall(json.dumps(news).encode() + b"\n")
+
+    def __iter__(self) -> Iterator[News]:
+        """What arrives, until the line closes or brings something that is not news."""
+        with contextlib.suppress(OSError, ValueError), self.connection.makefile("rb") as lines:
+            while isinstance(news := json.loads(lines.readline(_LONGEST)), dict) and "kind" in news:
+                yield news
+
+    def close(self) -> None:
+        _hang_up(self.connection)
+
+
+class Hub:
+    """Passes news to the ranks that it is addressed `to`, or else to all, even those who connect later."""
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            self._server = socket.create_server((interface_for(host), port), backlog=1024)
+        except OSError as error:
+            raise RuntimeError(
+                f"cannot listen on {host}:{port}: {error.strerror}. Choose another MASTER_ADDR or MASTER_PORT"
+            ) from None
+        self.port = self._server.getsockname()[1]
+        self._lines: dict[Line, int | None] = {}  # a launcher has no rank
+        self._history: list[News] = []
+        self._lock = threading.Lock()
+        _close_in_forks(self._server)
+        in_background(self._accept)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                in_background(self._serve, Line(self._server.accept()[0]))
+
+    def _serve(self, line: Line) -> None:
+        incoming = iter(line)
+        hello = next(incoming, {})
+        if hello.get("kind") == "hello":
+            rank = hello.get("rank")
+            with self._lock:
+                self._lines[line] = rank
+                for news in self._history:
+                    line.tell(**news)
+            self._pass_on(hello)
+            for news in incoming:
+                self._pass_on(news)
+            with self._lock:
+                del self._lines[line]
+            self._pass_on(hello | {"kind": "gone"})
+        line.close()
+
+    def _pass_on(self, news: News) -> None:
+        with self._lock:
+            if "to" not in news:
+                self._history.append(news)
+            for line, rank in self._lines.items():
+                if "to" not in news or rank in news["to"]:
+                    line.tell(**news)
+
+    def close(self) -> None:
+        _hang_up(self._server)
+        with self._lock:
+            for line in self._lines:
+                line.close()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+def _close_in_forks(connection: socket.socket) -> None:
+    """A forked child that kept it open would hide its parent's death."""
+
+    def close() -> None:
+        if (descriptor := connection.detach()) >= 0:
+            os.close(descriptor)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=close)

@@ -1,0 +1,5 @@
+"""Many devices and many processes."""
+
+# ruff: noqa: F401
+from jflow.parallel.spawning import spawn
+from jflow.parallel.supervisor import RankFailedError
