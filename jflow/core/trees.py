@@ -19,6 +19,7 @@ class Branch(NamedTuple):
     fields: tuple[str, ...]  # attributes, which follow the items in `children`
     children: tuple[Branch | None, ...]
     factory: Any = None  # a defaultdict's
+    key_types: tuple[type, ...] = ()  # which keep 1, 1.0 and True apart
 
 
 def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch | None:
@@ -36,7 +37,8 @@ def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch 
     )
     fields = {name: getattr(tree, name) for name in names} | getattr(tree, "__dict__", {})
     children = tuple([flatten(child, leaves, whole) for child in (*items.values(), *fields.values())])
-    return Branch(cls, tuple(items), tuple(fields), children, getattr(tree, "default_factory", None))
+    factory = getattr(tree, "default_factory", None)
+    return Branch(cls, tuple(items), tuple(fields), children, factory, tuple(map(type, items)))
 
 
 def unflatten(shape: Branch | None, leaves: Iterator[Any]) -> Any:

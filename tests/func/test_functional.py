@@ -135,6 +135,12 @@ def test_gradients_of_a_split_batch(transform, middle):
     assert_close(grads, eager_gradients(model, X, Y)[1])
 
 
+def test_constants_are_computed_inside_the_users_mesh():
+    apply, state = flow.functional(Lambda(lambda _, x: x * flow.zeros(8).softmax(0).cumsum(0)))
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("i",))):
+        assert jax.jit(apply)(state, jnp.full(8, 8.0))[0].tolist() == list(range(1, 9))
+
+
 def derivative(function, transform, x):
     apply, state = flow.functional(Lambda(lambda _, x: function(x)))
     return jax.jit(transform(lambda x: apply(state, x)[0]))(np.array(x, "float32")).tolist()
