@@ -390,8 +390,12 @@ def baddbmm_(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Tensor | bu
     """`beta * input + alpha * bmm(batch1, batch2)`."""
 def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None, num_batches_tracked: Tensor | None, momentum: Tensor | builtins.complex | None, eps: builtins.float, *, out: Tensor | Sequence[Tensor] | None = None) -> Any:
     """Normalise each channel by the batch's statistics, and move the running ones towards them."""
+def batch_norm_by_parts(input: Tensor, moments: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None, num_batches_tracked: Tensor | None, momentum: Tensor | builtins.complex | None, eps: builtins.float, *, out: Tensor | Sequence[Tensor] | None = None) -> Any:
+    """`batch_norm` of one part of a batch. `moments` is the sum of every part's `batch_part_moments`."""
 def batch_norm_eval(input: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None, eps: builtins.float, *, out: Tensor | None = None) -> Tensor:
     """Normalise each channel by its running statistics."""
+def batch_part_moments(input: Tensor, part: builtins.int, parts: builtins.int, *, out: Tensor | None = None) -> Tensor:
+    """Each channel's count, mean and variance, as row `part` of zeros with shape (parts, 3, channels)."""
 def binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = 'mean', *, out: Tensor | None = None) -> Tensor:
     """The cross entropy of probabilities against yes-or-no targets. An input outside [0, 1] gives NaN."""
 def binary_cross_entropy_with_logits(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = 'mean', pos_weight: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:

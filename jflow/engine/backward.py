@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
@@ -12,6 +13,31 @@ from jflow.engine.debug import AnomalyError
 from jflow.engine.gradients import accumulation
 from jflow.engine.scope import threads, without_autocast
 from jflow.engine.tape import Edge, Node, Tracked, record_tracked
+
+
+class _Passes(threading.local):
+    """A context that spans a backward pass and those inside it, and then runs what they left for its end."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.endings: dict[int, Callable[[], None]] = {}
+
+    def at_end(self, order: int, action: Callable[[], None]) -> None:
+        """Have `action` run once, when every gradient is in its leaf. Lower orders go first."""
+        self.endings[order] = action
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.depth -= 1
+        if self.endings and not self.depth:
+            endings, self.endings = self.endings, {}
+            for order in () if failure else sorted(endings):
+                without_autocast(endings[order])
+
+
+passes = _Passes()
 
 
 def add(first: Tracked, second: Tracked) -> Tracked:
@@ -23,6 +49,13 @@ def run_backward(
     roots: Sequence[tuple[Edge, Tracked]], targets: Sequence[Edge] | None, create_graph: bool, retain: bool
 ) -> dict[Edge, Tracked]:
     """Send gradients back from `roots`: into the leaves or, given `targets`, into the result."""
+    with passes:
+        return _walk(roots, targets, create_graph, retain)
+
+
+def _walk(
+    roots: Sequence[tuple[Edge, Tracked]], targets: Sequence[Edge] | None, create_graph: bool, retain: bool
+) -> dict[Edge, Tracked]:
     scope = threads.scope
     outer = threads.grad_enabled, scope.in_module, scope.input_bytes
     walk = Walk(targets, create_graph, retain)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from jflow.nn import functional, init, utils
+from jflow.nn import functional, init, parallel, utils
 from jflow.nn.modules.activation import (
     CELU,
     ELU,
@@ -80,6 +80,7 @@ from jflow.nn.modules.shape import (
     ZeroPad2d,
     ZeroPad3d,
 )
+from jflow.nn.parallel import SyncBatchNorm
 from jflow.nn.parameter import Parameter
 
 __all__ = [
@@ -155,6 +156,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Softsign",
+    "SyncBatchNorm",
     "Tanh",
     "Unflatten",
     "ZeroPad1d",
@@ -162,6 +164,7 @@ __all__ = [
     "ZeroPad3d",
     "functional",
     "init",
+    "parallel",
     "utils",
 ]
 

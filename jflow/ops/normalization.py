@@ -135,23 +135,34 @@ def batch_norm(
             f"training needs more than 1 value for each channel, but the input has shape {input.shape}; "
             "use a larger batch or call .eval()"
         )
-    if (running_mean is None) != (running_var is None):
-        raise InvalidArgument("running_mean and running_var must be given together")
-    running = [] if running_mean is None else [running_mean, running_var]
-    counters = [] if num_batches_tracked is None else [num_batches_tracked + 1]
-    rate: Scalar = momentum
-    if running and momentum is None:
-        if not counters:
-            raise InvalidArgument("momentum=None averages over all batches, so it needs num_batches_tracked")
-        rate = 1 / counters[0].astype(values.dtype)
-
+    running, counters, rate = _tracking(
+        running_mean, running_var, num_batches_tracked, momentum, values.dtype
+    )
     output = input
     if input.size:
         mean, variance = _batch_moments(values)
         output = _like(input, _rescaled(values, mean, variance, weight, bias, eps))
-        unbiased = variance * (count / (count - 1))
-        running = [(1 - rate) * _widen(old) + rate * new for old, new in zip(running, (mean, unbiased))]
+        running = _moved(running, rate, mean, variance * (count / (count - 1)))
     return (output, *running, *counters) if running or counters else output
+
+
+def _tracking(
+    mean: Any, variance: Any, batches: Any, momentum: Any, dtype: Any
+) -> tuple[list[Any], list[Any], Any]:
+    """The running statistics, the new count of batches, and the weight that this batch has in them."""
+    if (mean is None) != (variance is None):
+        raise InvalidArgument("running_mean and running_var must be given together")
+    running = [] if mean is None else [mean, variance]
+    counters = [] if batches is None else [batches + 1]
+    if running and momentum is None:
+        if not counters:
+            raise InvalidArgument("momentum=None averages over all batches, so it needs num_batches_tracked")
+        return running, counters, 1 / counters[0].astype(dtype)
+    return running, counters, momentum
+
+
+def _moved(running: list[Array], rate: Any, *statistics: Array) -> list[Array]:
+    return [(1 - rate) * _widen(old) + rate * new for old, new in zip(running, statistics)]
 
 
 @batch_norm.gradient
@@ -166,6 +177,47 @@ def _batch_norm_gradient(grad: Array, input: Array, weight: Array | None, eps: f
     grad_weight = covariance * inverse_std
     residual = grad - grad_sum / count - centred * (grad_weight * inverse_std / count)
     return _like(input, residual * _affine(inverse_std, weight, None)), grad_weight, grad_sum
+
+
+@op(expose="nowhere")
+def batch_part_moments(input: Array, part: int, parts: int) -> Array:
+    """Each channel's count, mean and variance, as row `part` of zeros with shape (parts, 3, channels)."""
+    values = _channels_last(input)
+    # An empty part has no mean, and must still have a gradient, since the other ranks wait for it.
+    mean, variance = _batch_moments(values) if input.size else [_channel_sums(values)] * 2
+    own = jnp.stack([jnp.full_like(mean, math.prod(values.shape[:-1])), mean, variance])
+    return jnp.pad(own[None], [(part, parts - 1 - part), (0, 0), (0, 0)])
+
+
+@op(expose="nowhere")
+def batch_norm_by_parts(
+    input: Array,
+    moments: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: State | None,
+    running_var: State | None,
+    num_batches_tracked: State | None,
+    momentum: Scalar | None,
+    eps: float,
+) -> Array | tuple[Array, ...]:
+    """`batch_norm` of one part of a batch. `moments` is the sum of every part's `batch_part_moments`."""
+    values = _channels_last(
+        input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var
+    )
+    running, counters, rate = _tracking(
+        running_mean, running_var, num_batches_tracked, momentum, values.dtype
+    )
+    counts, means, variances = lax.stop_gradient(moments[:, 0]), moments[:, 1], moments[:, 2]
+    count = counts.sum(0)
+    shares = counts / jnp.maximum(count, 1)
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + jnp.square(means - mean))).sum(0)
+    output = _like(input, _rescaled(values, mean, variance, weight, bias, eps))
+    if running:
+        unbiased = variance * count / jnp.maximum(count - 1, 1)
+        running = _moved(running, (count > 0).astype(count.dtype) * rate, mean, unbiased)
+    return (output, *running, *counters) if running or counters else output
 
 
 @op(expose="nowhere")

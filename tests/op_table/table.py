@@ -268,6 +268,7 @@ ELSEWHERE = [
     Elsewhere("sgd_step adam_step", "optim/test_optimizers.py"),
     Elsewhere("total_norm clip_total_norm clip_values", "nn/test_clipping.py"),
     Elsewhere("unscale_gradients update_scale", "amp/test_scaler.py"),
+    Elsewhere("batch_part_moments batch_norm_by_parts", "parallel/ddp_job.py"),
     Elsewhere("derive_key", "func/test_vmap.py"),
     Elsewhere("dropout", "nn/test_functional.py"),
     Elsewhere("draw_uniform draw_normal draw_exponential draw_integers", "core/test_random.py"),

@@ -91,6 +91,9 @@ class _BatchNorm(_Norm):
                 count = self.num_batches_tracked
             else:
                 mean = var = None
+        return self._normalized(input, mean, var, count)
+
+    def _normalized(self, input: Tensor, mean: Any, var: Any, count: Tensor | None) -> Tensor:
         from_batch = self.training or mean is None
         return F.batch_norm(
             input, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps, count

@@ -1,0 +1,227 @@
+"""Keeping one rank's copy of a model in step with the others."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count, zip_longest
+from typing import Any
+
+from jflow.core.tensor import Leaf, Tensor, wrap
+from jflow.distributed import all_gather_object
+from jflow.engine import schedule, transfers, watchdog
+from jflow.engine.backward import passes
+from jflow.engine.binding import binder
+from jflow.engine.scope import lock, threads
+from jflow.engine.stages import Exchange
+from jflow.engine.values import Spec, Value
+from jflow.nn.modules.module import Module
+from jflow.parallel import collectives
+from jflow.parallel.buckets import buckets_for
+from jflow.parallel.groups import ProcessGroup, world
+
+_HOOK = "DistributedDataParallel"  # one key, so a parameter answers to the latest wrapper alone
+_orders = count()  # all ranks wrap their models in one order, but may reach them in any
+
+
+class Replica:
+    """Every backward pass that reaches the module's parameters ends by averaging their gradients."""
+
+    def __init__(
+        self, module: Module, group: ProcessGroup, *, sends_buffers: bool, varies: bool, bucket_bytes: float
+    ) -> None:
+        self.module = weakref.ref(module)  # which holds this, and must die by reference counting
+        self.group, self.sends_buffers, self.bucket_bytes = group, sends_buffers, bucket_bytes
+        self.varies = varies  # which parameters no rank uses may change from step to step
+        self.order, self.is_alone = next(_orders), group.size() == 1
+        self.is_syncing = True
+        # Since the last backward pass: `is_syncing` at the latest forward pass, and at any that trained.
+        self.was_syncing: bool | None = None
+        self.is_owing = False
+        self.patterns: dict[Any, tuple[bool, ...]] = {}  # see `_used_anywhere`
+
+    def attached(self) -> Replica:
+        """From now on it hears of backward passes."""
+        if not self.is_alone:
+            self._members()
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """What makes another like it. With no group, that is the whole of whichever job loads it."""
+        own = {name: vars(self)[name] for name in ("sends_buffers", "varies", "bucket_bytes")}
+        return own | {"group": None if self.group == world() else self.group}
+
+    def _members(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters that are trained, and the buffers to send. Either may be replaced at any time."""
+        parameters: dict[Any, None] = {}
+        buffers: dict[Any, None] = {}
+        modules, seen = [self.module()], {id(None)}
+        for module in modules:
+            if id(module) not in seen:
+                seen.add(id(module))
+                members = vars(module)
+                for name in members["_parameter_names"]:
+                    parameters[members[name]] = None
+                for name in members["_buffer_names"]:
+                    buffers[members[name]] = None
+                modules += map(members.__getitem__, members["_module_names"])
+        parameters.pop(None, None)
+        buffers.pop(None, None)
+        for parameter in parameters:
+            if not hasattr(parameter, "_leaf"):  # it is frozen, but may thaw
+                parameter._leaf = Leaf(parameter)
+            if parameter._leaf.after.get(_HOOK) is not self:
+                parameter._leaf.after[_HOOK] = self
+        return [each for each in parameters if each._edge], list(buffers) if self.sends_buffers else []
+
+    # Starting
+
+    def start(self, *, parameters: bool, buffers: bool) -> None:
+        """Check that all ranks have one model, and give them the first rank's `parameters` and `buffers`."""
+        module: Any = self.module()
+        weights = dict(module.named_parameters())
+        others = dict(module.named_buffers()) if buffers else {}
+        own = [
+            f"{name}, a {'trained' if each.requires_grad else 'fixed'} {each._spec} on {each.device.type}"
+            for name, each in (weights | others).items()
+        ]
+        models: list[Any] = [None] * self.group.size()
+        all_gather_object(models, own, self.group)
+        first, *rest = models
+        for rank, theirs in zip(self.group.ranks[1:], rest):
+            for expected, found in zip_longest(first, theirs, fillvalue="nothing more"):
+                if expected != found:
+                    raise RuntimeError(
+                        f"DistributedDataParallel needs the same model on every rank, but rank {rank} has "
+                        f"{found} where rank {self.group.ranks[0]} has {expected}"
+                    )
+        self._broadcast([*(weights.values() if parameters else ()), *others.values()])
+
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        values = collectives.broadcast([each._read() for each in tensors], self.group.ranks[0], self.group)
+        _write(tensors, values)
+        _launch(values)
+
+    # A step
+
+    def before_forward(self, training: bool) -> None:
+        """A forward pass with gradients begins."""
+        _, buffers = self._members()
+        if training and self.is_owing and buffers:  # no backward pass has sent what the last one changed
+            self._broadcast(buffers)
+        self.was_syncing = self.is_syncing
+        self.is_owing |= training and self.is_syncing
+
+    def __call__(self, parameter: Tensor) -> None:
+        """The hook on each parameter."""
+        passes.at_end(self.order, self._after_backward)
+
+    def _after_backward(self) -> None:
+        is_due = self.is_owing or (self.is_syncing if self.was_syncing is None else self.was_syncing)
+        self.was_syncing, self.is_owing = None, False
+        if is_due:
+            by_device: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+            for kind, tensors in enumerate(self._members()):
+                for tensor in tensors:
+                    by_device.setdefault(tensor._storage.spec.device, ([], []))[kind].append(tensor)
+            for parameters, buffers in by_device.values():
+                self._average(parameters, buffers)
+
+    def _average(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
+        specs = (tuple([each._spec for each in tensors]) for tensors in (parameters, buffers))
+        buckets = buckets_for(*specs, self.group, self.bucket_bytes)
+        if not buckets.members:  # only empty buffers are on this device
+            return
+        grads = [parameter._grad for parameter in parameters]
+        packed = buckets.pack(
+            [None if grad is None else grad._read() for grad in grads], [each._read() for each in buffers]
+        )
+        for grad in grads:
+            if grad is not None and _is_whole(grad):  # so that the backward pass need not keep it
+                grad._storage.value = _unaveraged(grad._storage.spec)
+        means, copies, used = buckets.exchange(packed)
+        for grad, mean in zip(grads, means):
+            if grad is not None and _is_whole(grad):
+                grad._storage.value = mean
+            elif grad is not None:
+                grad._storage.write(grad._layout, mean)
+        _write(buffers, copies)
+        missing = tuple([at for at, grad in enumerate(grads) if grad is None])
+        if missing:
+            for at, is_used in zip(missing, self._used_anywhere(missing, used)):
+                if is_used:
+                    parameters[at]._grad = wrap(means[at])
+        del used
+        _launch(means or copies)
+
+    def _used_anywhere(self, missing: tuple[int, ...], used: Value) -> tuple[bool, ...]:
+        """Which of the `missing` gradients some other rank has.
+
+        A replay cannot wait for that to decide what to run. It assumes the answer of the first recording.
+        """
+        key, may_assume = (used.spec.device, *missing), threads.scope.capture is not None and not self.varies
+        if may_assume and key in self.patterns:
+            _expectation(used.spec, missing, self.patterns[key])([used])
+            return self.patterns[key]
+        schedule.leave_capture(
+            "asks the other ranks which parameters they used, as find_unused_parameters=True has it do; "
+            "if that never changes, pass static_graph=True too"
+        )
+        pattern = _pattern(missing, used)
+        if may_assume:
+            self.patterns[key] = pattern
+        return pattern
+
+    def __reduce__(self) -> Any:
+        """A copy of the module is no replica."""
+        return type(None), ()
+
+
+@lru_cache(maxsize=4096)
+def _unaveraged(spec: Spec) -> Value:
+    value = Value(spec)
+    value.lose("the backward pass raised before the gradients were averaged")
+    return value
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    return tensor._layout is None and tensor._storage.value is not None
+
+
+def _write(tensors: Sequence[Tensor], values: Sequence[Value]) -> None:
+    for tensor, value in zip(tensors, values):
+        if value.spec.size:
+            tensor._storage.write(tensor._layout, value)
+
+
+def _launch(values: Sequence[Value]) -> None:
+    """Apart from what follows, which XLA then compiles alike whatever else a rank reads."""
+    with lock:
+        capture = threads.scope.capture
+        schedule.compute(values) if capture is None else capture.cut()
+
+
+def _pattern(missing: Sequence[int], used: Value) -> tuple[bool, ...]:
+    return tuple(transfers.peek(used)[list(missing)].tolist())
+
+
+class _Expectation(Exchange):
+    has_effects = True
+
+    def __init__(self, spec: Spec, missing: tuple[int, ...], pattern: tuple[bool, ...]) -> None:
+        super().__init__("check_unused_parameters", spec.device, [spec], (), binder.settings)
+        self.missing, self.pattern, self.outputs = missing, pattern, ()
+
+    def perform(self, values: list[Value]) -> list[Value]:
+        if _pattern(self.missing, values[0]) != self.pattern:
+            # The other ranks go on to take this step, so a caught exception would split the replicas.
+            assert watchdog.watchdog is not None
+            watchdog.watchdog.fail(
+                "the set of parameters that no rank uses has changed, which a compiled step cannot follow. "
+                "Give DistributedDataParallel find_unused_parameters=True, and not static_graph=True"
+            )
+        return []
+
+
+_expectation = lru_cache(maxsize=256)(_Expectation)

@@ -1,0 +1,149 @@
+"""Many gradients and buffers as a few flat arrays, which one launch sums over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jflow.engine.binding import binder
+from jflow.engine.calls import Call
+from jflow.engine.guard import together
+from jflow.engine.recording import record
+from jflow.engine.stages import Exchange
+from jflow.engine.values import Spec, Value
+from jflow.parallel.groups import ProcessGroup
+from jflow.parallel.programs import AXIS, GroupProgram, settle
+
+
+class Buckets:
+    """Averages gradients, and copies the first rank's buffers, on one device.
+
+    The parts that travel are the gradients, then the buffers, and last which gradients each rank has.
+    """
+
+    def __init__(
+        self, gradients: tuple[Spec, ...], buffers: tuple[Spec, ...], group: ProcessGroup, limit: float
+    ) -> None:
+        self.gradients, self.buffers, self.group = gradients, buffers, group
+        self.device = (gradients or buffers)[0].device
+        self.parts = [*gradients, *buffers]
+        self.parts.append(Spec((len(gradients),), self.parts[0].dtype, self.device))
+        self.members = _fill(self.parts, limit)
+        flat = [
+            Spec(
+                (sum(self.parts[at].size for at in each),), _summable(self.parts[each[0]].dtype), self.device
+            )
+            for each in self.members
+        ]
+        self._sum, self._unpack = _Sum(self, flat), _Unpack(self, flat)
+        self._packs = lru_cache(maxsize=64)(lambda present: _Pack(self, present))
+
+    def pack(self, gradients: Sequence[Value | None], buffers: Sequence[Value]) -> list[Value]:
+        """This rank's share. The caller should drop the gradients, or they are kept beside their copies."""
+        call = self._packs(tuple(map(bool, gradients)))
+        return record(call, [*filter(None, gradients), *buffers], None)
+
+    def exchange(self, packed: list[Value]) -> tuple[list[Value], list[Value], Value]:
+        """The mean gradients, the first rank's buffers, and for each gradient whether any rank had it."""
+        *parts, used = record(self._unpack, self._sum(packed), None)
+        return parts[: len(self.gradients)], parts[len(self.gradients) :], used
+
+
+buckets_for = lru_cache(maxsize=256)(Buckets)
+
+
+def _fill(parts: Sequence[Spec], limit: float) -> list[list[int]]:
+    """The positions of the parts in each bucket. A bucket has one dtype, and one part or `limit` bytes."""
+    buckets: list[list[int]] = []
+    latest: dict[np.dtype, list[int]] = {}
+    room: dict[np.dtype, float] = {}
+    for position, part in enumerate(parts):
+        if not part.size:
+            continue
+        if part.dtype not in latest or part.nbytes > room[part.dtype]:
+            latest[part.dtype], room[part.dtype] = [], limit
+            buckets.append(latest[part.dtype])
+        latest[part.dtype].append(position)
+        room[part.dtype] -= part.nbytes
+    return buckets
+
+
+def _summable(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+
+
+class _Pack(Call):
+    def __init__(self, buckets: Buckets, present: tuple[bool, ...]) -> None:
+        given = [spec for spec, is_present in zip(buckets.gradients, present) if is_present]
+        super().__init__("pack_gradients", buckets.device, [*given, *buckets.buffers], (), binder.settings)
+        self.buckets, self.present = buckets, present
+
+    def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        buckets, given = self.buckets, iter(arrays)
+        # Dividing first keeps a sum of float16 gradients from overflowing.
+        parts = [
+            next(given) / buckets.group.size() if is_present else jnp.zeros(spec.shape, spec.dtype)
+            for spec, is_present in zip(buckets.gradients, self.present)
+        ]
+        parts += given if buckets.group.rank() == 0 else map(_neutral, given)
+        parts.append(np.array(self.present, buckets.parts[-1].dtype))
+        flat = [part.ravel().astype(_summable(part.dtype)) for part in parts]
+        return [jnp.concatenate([flat[at] for at in members]) for members in buckets.members]
+
+
+def _neutral(like: Any) -> Any:
+    """Adding -0.0 changes no number, where adding 0.0 would change -0.0."""
+    return jnp.full(like.shape, -0.0, like.dtype)
+
+
+class _Unpack(Call):
+    def __init__(self, buckets: Buckets, inputs: Sequence[Spec]) -> None:
+        super().__init__("unpack_gradients", buckets.device, inputs, (), binder.settings)
+        self.buckets = buckets
+
+    def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        specs = self.buckets.parts
+        parts = [jnp.zeros(spec.shape, spec.dtype) if not spec.size else None for spec in specs]
+        for array, members in zip(arrays, self.buckets.members):
+            for at, end in zip(members, accumulate(specs[at].size for at in members)):
+                spec = specs[at]
+                parts[at] = lax.slice(array, [end - spec.size], [end]).reshape(spec.shape).astype(spec.dtype)
+        *results, counts = parts
+        return [*results, counts != 0]
+
+
+class _Sum(Exchange):
+    """It works in place, since only it ever sees the buckets."""
+
+    has_effects = True
+
+    def __init__(self, buckets: Buckets, specs: Sequence[Spec]) -> None:
+        super().__init__("average_gradients", buckets.device, specs, (), binder.settings)
+        self.outputs, self.ranks = tuple(specs), buckets.group.ranks
+        self.what = (
+            f"DistributedDataParallel's all_reduce({len(buckets.gradients)} gradients and "
+            f"{len(buckets.buffers)} buffers, as {self.describe_arguments()} on {self.device.type})"
+        )
+
+    @cached_property
+    def program(self) -> GroupProgram:
+        def run(*arrays: Any) -> Any:
+            return *lax.psum(arrays, AXIS), np.int32(0)
+
+        inputs = [(spec.shape, spec.dtype) for spec in self.inputs]
+        return GroupProgram(run, inputs, self.device.type, self.ranks, donates=True)
+
+    def perform(self, values: list[Value]) -> list[Value]:
+        program = self.program
+        settle(values)
+        arrays = [value.array for value in values]
+        with together(self.what, self.ranks, first=program.is_new, inputs=arrays) as wait:
+            *results, token = program(*arrays)
+            wait.lasts_until(token)
+        return [Value.from_jax(result, self.device) for result in results]
