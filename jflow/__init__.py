@@ -23,6 +23,7 @@ from jflow.core.layout import channels_last, contiguous_format, memory_format, p
 from jflow.core.printing import set_printoptions
 from jflow.core.tensor import Size, Tensor
 from jflow.engine.devices import device
+from jflow.engine.placements import placement
 from jflow.engine.errors import OutOfMemoryError
 from jflow.engine.schedule import synchronize
 from jflow.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
@@ -34,7 +35,7 @@ from jflow.generated import codegen
 from jflow.pure import functional
 from jflow.func import vmap
 from jflow import amp, autograd, backends, cuda, func, nn, optim, runtime, utils, vision
-from jflow import distributed, env, parallel
+from jflow import comm, distributed, env, parallel, sbp
 
 __version__ = "0.1.0"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jflow.engine import devices, ranks, watchdog
+from jflow.engine.placements import placement
 from jflow.parallel.redirection import redirectable
 
 
@@ -36,3 +37,8 @@ def get_node_size() -> int:
     devices.backend()
     dog = watchdog.watchdog
     return len({hello["address"] for hello in dog.present.values()}) if dog else 1
+
+
+def all_device_placement(device_type: str) -> placement:
+    """Every rank of the job or, in a process of its own, every device of that type."""
+    return placement.all(device_type)

@@ -4,9 +4,9 @@ import tempfile
 
 import pytest
 
-# Without a real GPU, two XLA host devices stand in for "cuda:0" and "cuda:1".
+# Without a real GPU, XLA host devices stand in for "cuda:0" to "cuda:7".
 if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-    os.environ.setdefault("JFLOW_VIRTUAL_DEVICES", "2")
+    os.environ.setdefault("JFLOW_VIRTUAL_DEVICES", "8")
 # A cache of the test run's own, shared by its workers, so that no earlier run can hide a compile.
 if "JFLOW_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jflow-tests-")

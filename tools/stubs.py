@@ -121,7 +121,7 @@ def in_order(definitions: dict[str, str]) -> str:
 
 
 def with_imports(body: str) -> str:
-    modules = sorted(set(re.findall(r"jflow\.(?:core|ops|engine)\.\w+", body)))
+    modules = sorted(set(re.findall(r"jflow\.(?:core|ops|engine|parallel)\.\w+", body)))
     return HEADER + "".join(f"import {module}\n" for module in modules) + f"\n{body}\n"
 
 

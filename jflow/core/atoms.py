@@ -13,8 +13,23 @@ from jflow.core.dtypes import dtype
 from jflow.core.layout import memory_format
 from jflow.core.tensor import Size
 from jflow.engine.devices import device
+from jflow.engine.placements import sbp
 
-_BY_VALUE = (type(None), int, str, bytes, Size, range, Enum, dtype, device, memory_format, np.dtype, PurePath)
+_BY_VALUE = (
+    type(None),
+    int,
+    str,
+    bytes,
+    Size,
+    range,
+    Enum,
+    dtype,
+    device,
+    memory_format,
+    np.dtype,
+    PurePath,
+    sbp,
+)
 _BY_TEXT = (float, complex, np.generic, type(...))  # which tells 0.0 from -0.0, and has NaN equal to itself
 
 

@@ -32,7 +32,7 @@ def clone(input: Tensor, *, memory_format: object = None) -> Tensor:
 
 def _moved(input: Tensor, target: devices.device) -> Tensor:
     edge = input._history() if threads.grad_enabled else None
-    is_recorded = threads.scope.capture or input._level
+    is_recorded = threads.scope.capture or input._level or input.is_global or target.is_global
     if input._layout is not None and (input.is_cpu or target is devices.CPU) and not is_recorded:
         # The host slices a view for nothing, where a program would have to be compiled.
         host = input._fetch()
@@ -78,6 +78,12 @@ def to(
             raise TypeError(f"to() takes a device, a dtype or a tensor, not {type(arg).__name__}")
     spec = self._storage.spec
     target = spec.device if device is None else devices.device(device)
+    if spec.device.is_global and not target.is_global:
+        if isinstance(device, int) or (isinstance(device, str) and ":" in device):
+            raise RuntimeError(
+                f"a global tensor cannot go to the one device {target}; use to_global or to_local"
+            )
+        target = self.placement.of_type(target.type)
     result = converted(self, target, spec.dtype if dtype is None else dtypes.of(dtype).numpy)
     return clone(self) if result is self and (copy or flags[1:] == [True]) else result
 
@@ -154,6 +160,11 @@ def as_source(target: Tensor, source: Any) -> Tensor:
     if not isinstance(source, Tensor):
         own = dtypes.BY_NUMPY.get(source.dtype) if isinstance(source, np.ndarray) else None
         source = factories.tensor(source, own if own and own.bytes < target.dtype.bytes else target.dtype)
+    elif source.is_global != target.is_global and (source.is_global or source.ndim):
+        raise RuntimeError(
+            f"cannot copy from {source.device} to {target.device}, since one tensor is global and the other "
+            "local; use to_global or to_local"
+        )
     return converted(source, target.device, target.dtype.numpy)
 
 

@@ -122,14 +122,19 @@ def _plain_arguments(op: Op, args: Sequence[Any], placement: device | None) -> t
     tensors = [
         t for arg in plain for t in (arg if isinstance(arg, list | tuple) else [arg]) if isinstance(t, Tensor)
     ]
-    target = placement or next((t.device for t in tensors if t.is_cuda), CPU)
+    target = placement or _meeting_place([tensor.device for tensor in tensors])
 
     def placed(arg: Any, role: Role) -> Any:
         if isinstance(arg, list | tuple):
             return _rebuilt(arg, [placed(each, role) for each in arg])
         if not isinstance(arg, Tensor) or arg.device is target:
             return arg
-        if arg.is_cuda or role is Role.STATE or (arg.ndim and role is not Role.INDEX):
+        if target.is_global and (arg.device is not CPU or arg.ndim or role is Role.STATE):
+            raise RuntimeError(
+                f"{op.name}: expected all tensors on one placement, but got {target} and {arg.device}; "
+                "move one with .to_global(placement, sbp)"
+            )
+        if arg.device is not CPU or role is Role.STATE or (arg.ndim and role is not Role.INDEX):
             raise RuntimeError(
                 f"{op.name}: expected all tensors on one device, but got {target} and {arg.device}; "
                 "move one with .to(device)"
@@ -137,6 +142,11 @@ def _plain_arguments(op: Op, args: Sequence[Any], placement: device | None) -> t
         return wrap(*move_tracked((arg._read(), arg._history() if threads.grad_enabled else None), target))
 
     return [placed(arg, role) for arg, role in zip(plain, op.roles.values())], target
+
+
+def _meeting_place(places: list[device]) -> device:
+    """The first placement or, without one, the first GPU."""
+    return max(places, key=lambda place: (place.is_global, place is not CPU), default=CPU)
 
 
 def _rebuilt(sequence: Any, items: list[Any]) -> Any:

@@ -12,6 +12,7 @@ from jflow.core import dtypes, factories
 from jflow.core.copying import clone
 from jflow.core.derive import method
 from jflow.core.tensor import Tensor, on_storage
+from jflow.engine.devices import CPU
 
 
 @method
@@ -36,14 +37,14 @@ def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """The elements as a NumPy array, which shares a CPU tensor's memory. bfloat16 becomes float32."""
     if self.dtype is dtypes.bfloat16:
         return self._fetch().astype(np.float32)
-    return self._storage.share(self._layout) if self.is_cpu else np.array(self._fetch())
+    return self._storage.share(self._layout) if self.device is CPU else np.array(self._fetch())
 
 
 @method
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     if copy and self.dtype is not dtypes.bfloat16:
         return np.array(self._fetch(), dtype)
-    if copy is False and (self.is_cuda or self.dtype is dtypes.bfloat16):
+    if copy is False and (self.device is not CPU or self.dtype is dtypes.bfloat16):
         raise ValueError(f"NumPy cannot share a tensor of {self.dtype} on {self.device}; allow a copy")
     return np.asarray(numpy(self), dtype, copy=copy)
 
@@ -121,13 +122,12 @@ def __copy__(self: Tensor) -> Tensor:
 
 @method
 def __reduce__(self: Tensor) -> tuple[Any, ...]:
-    return (
-        unpickle,
-        (type(self), np.array(self._fetch()), str(self.device), self.requires_grad),
-        self.__dict__,
-    )
+    device, *sbp = (self.placement, self.sbp) if self.is_global else (str(self.device),)
+    return unpickle, (type(self), np.array(self._fetch()), device, self.requires_grad, *sbp), self.__dict__
 
 
-def unpickle(cls: type[Tensor], array: np.ndarray, device: str, requires_grad: bool) -> Tensor:
+def unpickle(
+    cls: type[Tensor], array: np.ndarray, device: Any, requires_grad: bool, sbp: Any = None
+) -> Tensor:
     """Stored pickles name this function, so its place and its parameters must stay."""
-    return factories.tensor(array, device=device)._alias(cls).requires_grad_(requires_grad)
+    return factories.tensor(array, device=device, sbp=sbp)._alias(cls).requires_grad_(requires_grad)

@@ -17,6 +17,8 @@ from jflow.core.storage import Storage
 from jflow.core.tensor import Size, Tensor, on_storage, wrap
 from jflow.engine import devices, transfers
 from jflow.engine.binding import binder
+from jflow.engine.layouts import laid_out
+from jflow.engine.placements import placement as Placement
 from jflow.ops import creation
 from jflow.ops.arrays import cast, kind
 from jflow.ops.declare import Op
@@ -70,24 +72,46 @@ def create(
     out: Tensor | None = None,
     pin_memory: bool = False,
     memory_format: object = None,
+    placement: Placement | None = None,
+    sbp: Any = None,
 ) -> Tensor:
     """Apply `op` to the `arguments` for the dtype chosen. These keywords are those of every factory."""
     if out is not None:
-        dtype, device = dtype or out.dtype, out.device if device is None else device
+        dtype, device = dtype or out.dtype, out.device if device is None and placement is None else device
     chosen = (
         dtypes.of(dtype).numpy if dtype else binder.settings.default_dtype if fallback is None else fallback
     )
-    made = deliver(
-        apply(op, arguments(chosen), devices.device("cpu" if device is None else device)), out, op.name
-    )
+    place = _place(device, placement, sbp)
+    made = apply(op, arguments(chosen), place)
+    if isinstance(place, Placement) and sbp is not None:
+        made = wrap(laid_out(made._read(), place.sbps(sbp, made.ndim)))
+    made = deliver(made, out, op.name)
     return made.requires_grad_() if requires_grad else made
+
+
+def _place(device: Device, placement: Placement | None, sbp: Any) -> devices.device:
+    if placement is None and (sbp is None or isinstance(device, Placement)):
+        return devices.device("cpu" if device is None else device)
+    if device is not None or sbp is None or not isinstance(placement, Placement):
+        raise ValueError(
+            "a global tensor takes placement=jflow.placement(...) and sbp=... together, and no device, but got "
+            f"{placement=}, {sbp=} and {device=}"
+        )
+    return placement
 
 
 def like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     """`options`, with the dtype and device of `input` unless they are given."""
-    return {"dtype": input.dtype, "device": input.device} | {
-        k: v for k, v in options.items() if v is not None
-    }
+    given = {name: option for name, option in options.items() if option is not None}
+    return {"dtype": input.dtype, "device": None if "placement" in given else input.device} | given
+
+
+def shaped_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """`like`, for a tensor of the same shape, which is split in the same way too."""
+    options = like(input, options)
+    if input.is_global and options["device"] is input.device and input._level is None:
+        options.setdefault("sbp", input._sbp_of_likes())
+    return options
 
 
 def _infer(data: Any) -> np.dtype:
@@ -130,14 +154,22 @@ def tensor(
     device: Device = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
+    *,
+    placement: Placement | None = None,
+    sbp: Any = None,
 ) -> Tensor:
-    """A tensor with a copy of `data`: a number, nested lists, a NumPy array or a tensor."""
-    if isinstance(data, Tensor):
+    """A tensor with a copy of `data`: a number, nested lists, a NumPy array or a tensor.
+
+    For a global tensor, every rank gives the same whole value.
+    """
+    place = _place(device, placement, sbp)
+    if isinstance(place, Placement) and sbp is not None:
+        whole = data.detach().to(dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+        made = wrap(place.network.move(whole._read(), place, place.sbps(sbp, whole.ndim)))
+    elif isinstance(data, Tensor):
         made = data.detach().to(device=device, dtype=dtype, copy=True)
     else:
-        made = wrap(
-            transfers.upload(_host_array(data, dtype), devices.device("cpu" if device is None else device))
-        )
+        made = wrap(transfers.upload(_host_array(data, dtype), place))
     return made.requires_grad_() if requires_grad else made
 
 
@@ -187,17 +219,17 @@ def full(size: int | Sequence[int], fill_value: Number | Tensor, **options: Any)
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
     """Zeros with the shape, dtype and device of `input`."""
-    return zeros(input.shape, **like(input, options))
+    return zeros(input.shape, **shaped_like(input, options))
 
 
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """Ones with the shape, dtype and device of `input`."""
-    return ones(input.shape, **like(input, options))
+    return ones(input.shape, **shaped_like(input, options))
 
 
 def full_like(input: Tensor, fill_value: Number, **options: Any) -> Tensor:
     """One value, with the shape, dtype and device of `input`."""
-    return full(input.shape, fill_value, **like(input, options))
+    return full(input.shape, fill_value, **shaped_like(input, options))
 
 
 empty, empty_like = zeros, zeros_like
@@ -269,16 +301,16 @@ def new_tensor(self: Tensor, data: Any, **options: Any) -> Tensor:
     return tensor(data, **like(self, options))
 
 
-def _construct(args: Sequence[Any], dtype: DType, device: Device) -> Tensor:
+def _construct(args: Sequence[Any], dtype: DType, device: Device, **spread: Any) -> Tensor:
     if args and (isinstance(args[0], Size) or all(isinstance(arg, int | np.integer) for arg in args)):
-        return zeros(*args, dtype=dtype, device=device)
+        return zeros(*args, dtype=dtype, device=device, **spread)
     (data,) = args or [()]
-    return tensor(data, dtype, device)
+    return tensor(data, dtype, device, **spread)
 
 
-def __new__(cls: type[Any], *args: Any, device: Device = None) -> Any:
+def __new__(cls: type[Any], *args: Any, device: Device = None, placement: Any = None, sbp: Any = None) -> Any:
     """`Tensor(data)` or `Tensor(*sizes)`, in the default dtype."""
-    return _construct(args, dtypes.get_default_dtype(), device)._alias(cls)
+    return _construct(args, dtypes.get_default_dtype(), device, placement=placement, sbp=sbp)._alias(cls)
 
 
 @method

@@ -134,7 +134,9 @@ def __getitem__(self: Tensor, subscript: Any) -> Tensor:
         view = apply(kernels.index, (view, [scalar.to(view.device)], (dim,)))
         picks[at:] = [Pick(later.dim - 1, later.selector) for later in picks[at:]]
     indices, dims = _as_integers(picks)
-    if view.is_cpu:
+    if view.is_global:
+        indices = [index.to(view.device) if index.is_local else index for index in indices]
+    elif view.is_cpu:
         indices = [index.cpu() for index in indices]
         # NumPy serves a result whose size varies with no compile, and copies only what is picked from memory.
         if not _needs_tape(view) and (view._storage.is_shared() or any(pick.is_mask for pick in picks)):

@@ -16,6 +16,7 @@ import jflow.core.gradients
 import jflow.core.random
 import jflow.core.views
 import jflow.ops.extremes
+import jflow.parallel.global_tensors
 
 class Methods:
     @property
@@ -105,7 +106,7 @@ class Methods:
         ...
     def __neg__(self) -> Tensor:
         ...
-    def __new__(cls, *args: Any, device: jflow.core.factories.Device = None) -> Any:
+    def __new__(cls, *args: Any, device: jflow.core.factories.Device = None, placement: Any = None, sbp: Any = None) -> Any:
         """`Tensor(data)` or `Tensor(*sizes)`, in the default dtype."""
     def __or__(self, other: Any) -> Tensor:
         ...
@@ -639,6 +640,9 @@ class Methods:
         """Reorder the dimensions."""
     def pin_memory(self) -> Tensor:
         """A copy. Pinning is only a hint, since XLA stages transfers itself."""
+    @property
+    def placement(self) -> jflow.parallel.global_tensors.Placement:
+        """The devices of a global tensor."""
     def pow(self, exponent: Tensor | builtins.complex) -> Tensor:
         """Raise `input` to the power `exponent`."""
     def pow_(self, exponent: Tensor | builtins.complex) -> Tensor:
@@ -691,6 +695,9 @@ class Methods:
         """One over the square root."""
     def rsqrt_(self) -> Tensor:
         """One over the square root."""
+    @property
+    def sbp(self) -> jflow.parallel.global_tensors.Sbps:
+        """How a global tensor lies along each axis of its placement."""
     def scatter(self, dim: builtins.int, index: Tensor, src: Tensor | builtins.complex | None = None, *, value: Tensor | builtins.complex | None = None, reduce: str | None = None) -> Tensor:
         """Write `src` where `gather` would read. With `reduce`, "add" or "multiply" it into what is there."""
     def scatter_(self, dim: builtins.int, index: Tensor, src: Tensor | builtins.complex | None = None, *, value: Tensor | builtins.complex | None = None, reduce: str | None = None) -> Tensor:
@@ -783,6 +790,12 @@ class Methods:
         """Lay copies of `input` side by side, `dims[-1]` along the last dimension and so on backward."""
     def to(self, *args: Any, device: jflow.core.copying.Device = None, dtype: jflow.core.copying.DType = None, non_blocking: builtins.bool = False, copy: builtins.bool = False, memory_format: object = None) -> Tensor:
         """This tensor on another device or in another dtype, or in those of another tensor."""
+    def to_global(self, placement: jflow.parallel.global_tensors.Placement | None = None, sbp: jflow.parallel.global_tensors.Sbp | None = None, *, grad_sbp: jflow.parallel.global_tensors.Sbp | None = None, check_meta: builtins.bool = True, copy: builtins.bool = False) -> Tensor:
+        """A global tensor's value with another placement or sbp. A local tensor is this process's part of one.
+
+        The result is always a copy, and the pieces' shapes are always checked."""
+    def to_local(self, rank: builtins.int | None = None, *, copy: builtins.bool = False) -> Tensor:
+        """A copy of this process's part: in a job its rank's piece, and otherwise all, or the piece of `rank`."""
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
     def topk(self, k: builtins.int, dim: builtins.int | None = None, largest: builtins.bool = True, sorted: builtins.bool = True) -> jflow.ops.extremes.Ranked:

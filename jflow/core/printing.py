@@ -69,7 +69,9 @@ def format_tensor(tensor: Tensor) -> str:
 
 def _suffixes(tensor: Tensor, array: np.ndarray) -> list[str]:
     suffixes = []
-    if tensor.device.type != "cpu":
+    if tensor.is_global:
+        suffixes += [f"placement={tensor.placement}", f"sbp={tensor.sbp}"]
+    elif tensor.is_cuda:
         suffixes.append(f"device='{tensor.device}'")
     if array.size == 0 and array.ndim != 1:
         suffixes.append(f"size={array.shape}")

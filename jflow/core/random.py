@@ -11,7 +11,7 @@ import numpy as np
 from jflow.core import dtypes, factories
 from jflow.core.derive import deliver, method
 from jflow.core.dispatch import apply
-from jflow.core.factories import Device, create, like, number_of, shape_of
+from jflow.core.factories import Device, create, like, number_of, shape_of, shaped_like
 from jflow.core.mutation import assign
 from jflow.core.tensor import Tensor
 from jflow.core.views import broadcast_shapes
@@ -114,12 +114,12 @@ def randn(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **opti
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
     """`rand` with the shape, dtype and device of `input`."""
-    return rand(input.shape, **like(input, options))
+    return rand(input.shape, **shaped_like(input, options))
 
 
 def randn_like(input: Tensor, **options: Any) -> Tensor:
     """`randn` with the shape, dtype and device of `input`."""
-    return randn(input.shape, **like(input, options))
+    return randn(input.shape, **shaped_like(input, options))
 
 
 def _largest_integer(dtype: np.dtype) -> int:
@@ -150,7 +150,7 @@ def randint(*args: Any, generator: Generator | None = None, **options: Any) -> T
 
 def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
     """`randint` with the shape, dtype and device of `input`."""
-    return randint(*bounds, size=input.shape, **like(input, options))
+    return randint(*bounds, size=input.shape, **shaped_like(input, options))
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> Tensor:

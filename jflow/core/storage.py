@@ -12,6 +12,7 @@ from jflow.core.layout import Layout
 from jflow.engine import sharing, transfers
 from jflow.engine.binding import OpCall, Static, binder
 from jflow.engine.devices import CPU, SMALL_TRANSFER
+from jflow.engine.layouts import succeeding
 from jflow.engine.levels import clock
 from jflow.engine.recording import record, replace
 from jflow.engine.scope import lock, threads
@@ -111,6 +112,8 @@ class Storage:
                     call, starts = write_call(self.spec, layout)
                     (value,) = record(call, [self.value, value], starts)
             if self.value.level is None:
+                if self.spec.device.is_global:
+                    value = succeeding(self.value, value)
                 replace(self.value, value)
             self.value = value
 

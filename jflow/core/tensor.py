@@ -14,7 +14,9 @@ from jflow.core.methods import Methods
 from jflow.core.printing import format_tensor
 from jflow.core.storage import Storage
 from jflow.engine import backward, devices, schedule
+from jflow.engine.layouts import laid_out, sbp_of
 from jflow.engine.levels import Level, clock
+from jflow.engine.placements import Sbps, broadcast
 from jflow.engine.scope import lock
 from jflow.engine.tape import Edge, Node, Tracked
 from jflow.engine.values import Spec, Value
@@ -66,8 +68,7 @@ class Tensor(Methods):
     _writes_seen: int  # how many of the family's writes `_edge` reflects
 
     __array_priority__ = 1000  # so that `ndarray * tensor` is the tensor's to compute
-    is_global = is_lazy = False
-    is_local = True
+    is_lazy = False
 
     def __repr__(self) -> str:
         if (level := self._level) is not None:
@@ -136,15 +137,24 @@ class Tensor(Methods):
 
     @property
     def device(self) -> devices.device:
+        """For a global tensor its placement, which anything that takes a device takes too."""
         return self._storage.spec.device
 
     @property
     def is_cuda(self) -> bool:
-        return self.device is not devices.CPU
+        return self.device.type == "cuda"
 
     @property
     def is_cpu(self) -> bool:
-        return self.device is devices.CPU
+        return self.device.type == "cpu"
+
+    @property
+    def is_global(self) -> bool:
+        return self.device.is_global
+
+    @property
+    def is_local(self) -> bool:
+        return not self.device.is_global
 
     @property
     def nbytes(self) -> int:
@@ -183,6 +193,8 @@ class Tensor(Methods):
         return self.dtype.bytes
 
     def get_device(self) -> int:
+        if self.is_global:
+            raise RuntimeError("a global tensor has no one device; see its placement, or take its to_local()")
         return self.device.index if self.is_cuda else -1
 
     def is_contiguous(self) -> bool:
@@ -269,6 +281,10 @@ class Tensor(Methods):
     def grad(self) -> None:
         self._grad = None
 
+    def _sbp_of_likes(self) -> Sbps:
+        """For a new tensor that goes with this global one, such as its gradient."""
+        return tuple(each if each.kind == "split" else broadcast for each in sbp_of(self._read()))
+
     def _accumulate(self, gradient: Tracked) -> None:
         with lock:
             grad = self._grad
@@ -277,6 +293,8 @@ class Tensor(Methods):
             if gradient[0].spec is not self._storage.spec:
                 _check_gradient(self._spec, gradient[0].spec)
             if grad is None:
+                if gradient[0].spec.device.is_global and gradient[0].level is None:
+                    gradient = laid_out(gradient[0], self._sbp_of_likes()), gradient[1]
                 self._grad = wrap(*gradient)
                 return
             _check_gradient(self._spec, grad._spec)

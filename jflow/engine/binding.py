@@ -66,7 +66,9 @@ class OpCall(Call):
         small = all(np.prod(shape, dtype=float) <= SMALL for shape in shapes)
         self.on_host = placement is CPU and (op.host == "always" or (op.host == "small" and small))
         tiny = all(spec.nbytes <= _TINY for spec in self.inputs)
-        self.joins_many = op.host == "always" and len(self.inputs) > _MANY and tiny
+        self.joins_many = (
+            op.host == "always" and len(self.inputs) > _MANY and tiny and not placement.is_global
+        )
 
     def describe_arguments(self) -> str:
         statics = [f"{name}={e.value}" for name, e in self.template.items() if isinstance(e, Static)]

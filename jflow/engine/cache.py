@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from itertools import count
 from typing import Any
 
 from jflow.engine import compiler, host_memory, sites
 from jflow.engine.errors import user_line
+from jflow.engine.partitioning import Partitioned
 from jflow.engine.program import Program, Wiring
 from jflow.engine.report import Compile, totals
 from jflow.engine.values import UNREACHABLE
@@ -20,8 +22,8 @@ clock = count()
 
 
 class Entry:
-    def __init__(self, wiring: Wiring) -> None:
-        self.program = Program(wiring)
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.site = sites.current()
         self.reason = self.site.novelty(self.program)
         self.variants: list[Variant] = []
@@ -36,9 +38,11 @@ class Entry:
             return [0, len(self.program.calls)]
         return self.site.cuts(self.program, self.reason)
 
-    def variant(self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int]) -> Variant:
+    def variant(
+        self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int], sbps: tuple[Any, ...] = ()
+    ) -> Variant:
         """An executable that computes the slots that something still refers to, and donates none of them."""
-        request = references, guarded, skipped
+        request = references, guarded, skipped, sbps
         variant = self.chosen.get(request)
         if variant is None:
             variant = self._choose(*request)
@@ -47,19 +51,25 @@ class Entry:
             self.chosen[request] = variant
         return variant
 
-    def _choose(self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int]) -> Variant:
+    def _choose(
+        self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int], sbps: tuple[Any, ...]
+    ) -> Variant:
         program = self.program
+        make: Any = Variant
+        if program.device.is_global:
+            make = partial(Partitioned, known={slot: each for slot, each in enumerate(sbps) if each})
         outputs = {slot for slot in program.results if references[slot] > UNREACHABLE}
         dead = {slot for slot in program.inputs if references[slot] <= UNREACHABLE}
-        variant = Variant(program, outputs, dead, guarded, skipped)
+        variant = make(program, outputs, dead, guarded, skipped)
         for known in self.variants:
             if known.serves(variant, dead):
                 return known
         # What is reachable varies with garbage collection. Taking the union makes the variants converge.
         earlier = {slot for known in self.variants if not known.skipped for slot in known.outputs} - outputs
-        if earlier and not skipped and variant.size(earlier) < TOLERATED_WASTE:
-            variant = Variant(program, outputs | earlier, dead, guarded, skipped)
-        largest = max(program.specs[slot].nbytes for slot in variant.needed)
+        is_free = not (skipped or program.device.spans_processes)
+        if earlier and is_free and variant.size(earlier) < TOLERATED_WASTE:
+            variant = make(program, outputs | earlier, dead, guarded, skipped)
+        largest = max(variant.size({slot}) for slot in variant.needed)
         if largest > program.device.memory()[1]:  # XLA may abort the process over such a size
             program.device.require_room(largest)
         reason = "a known program, with other tensors still in use" if self.variants else self.reason
@@ -81,7 +91,7 @@ def look_up(wiring: Wiring) -> Entry:
     if entry is None:
         if len(entries) >= PROGRAM_LIMIT:
             del entries[min(entries.items(), key=lambda item: item[1].last_used)[0]]
-        entry = entries[wiring] = Entry(wiring)
+        entry = entries[wiring] = Entry(Program(wiring))
         host_memory.expect_values(len(entry.program.specs))
     entry.last_used = next(clock)
     return entry

@@ -25,6 +25,7 @@ class Call:
     """Calls are interned by whoever makes them, and compare by identity."""
 
     size = 1  # how many steps of a program it stands for
+    sbps: Any = None  # on a placement: the sbp of each output, unless that is left to XLA
 
     def __init__(
         self,

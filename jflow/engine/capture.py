@@ -198,6 +198,9 @@ class Capture:
             operands[slot].capture, operands[slot].unseen = None, False
         if isinstance(work, Exchange):
             return [Stage(work, operands, is_cut)] if wanted or work.has_effects else []
+        if not wanted and work[1].device.spans_processes:  # another rank may want something
+            wanted = (piece.results()[-1],)
+            operands[wanted[0]].capture = None
         if not wanted:
             return []
         region = region_of(*work, wanted)

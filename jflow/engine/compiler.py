@@ -39,6 +39,8 @@ def options(variant: Variant) -> dict[str, Any]:
         chosen |= _CPU
     elif len(program.steps) >= _STEPS_WORTH_A_CUDA_GRAPH:
         chosen |= _CUDA_GRAPH
+    if program.device.spans_processes and program.device.jax.platform != "cpu":
+        chosen["xla_gpu_shard_autotuning"] = False  # a rank may compile what the others do not
     return {name: value for name, value in chosen.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
@@ -49,20 +51,26 @@ def build(variant: Variant) -> bool:
     ):  # the user's: it is the thread's, and a jit cannot unset it
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(jax.enable_x64(True)(build), variant).result()
-    chosen, target = options(variant), variant.program.device.jax
-    found = _preloaded(preloaded.digest(variant, chosen), target) if preloaded.executables else None
+    chosen, place = options(variant), variant.program.device
+    target, is_local = place.jax, not place.is_global
+    found = None
+    if preloaded.executables and is_local:
+        found = _preloaded(preloaded.digest(variant, chosen), target)
     if found is None:
         lowered = variant.lower()
         text = lowered.as_text()
         variant.text_digest = hashlib.sha256(repr((text, chosen, target.id)).encode()).hexdigest()
-        path = disk_cache.entry(text, chosen, target)
-        found = _preloaded(variant.text_digest, target) or disk_cache.load(path, target)
+        targets = [target] if is_local else [*place.sharding.mesh.devices.flat]
+        path = None if place.spans_processes else disk_cache.entry(text, chosen, *targets)
+        found = _preloaded(variant.text_digest, target) or disk_cache.load(path, *targets)
     if found is None:
         executable = lowered.compile(chosen)
         memory = executable.memory_analysis()
         needed = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         disk_cache.store(path, executable, needed)
     variant.executable, variant.bytes_needed, variant.loaded_from = found or (executable, needed, None)
+    if not variant.adopt(variant.executable):
+        return build(variant)
     if target.platform == "cpu" and variant.bytes_needed >= _BYTES_WORTH_TUNING_MALLOC:
         host_memory.keep_freed_blocks()
         host_memory.release()

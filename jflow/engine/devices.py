@@ -1,4 +1,4 @@
-"""Placements: jflow's device names and the JAX devices behind them."""
+"""jflow's device names and the JAX devices behind them."""
 
 from __future__ import annotations
 
@@ -62,6 +62,10 @@ def _start() -> dict[str, list[Any]]:
     return {"cpu": hosts[:1], "cuda": gpus}
 
 
+def has_started() -> bool:
+    return _start.cache_info().currsize > 0
+
+
 def expect_job() -> None:
     """Join the job now, since the other ranks cannot start without this one, even if it has no work."""
     if not membership.is_expected and membership.is_member():
@@ -89,6 +93,7 @@ class device:
 
     type: str
     index: int
+    is_global = spans_processes = False  # see `placements.placement`
     current_gpu: ClassVar[int] = ranks.identity().local_rank
     _interned: ClassVar[dict[tuple[Any, int], device]] = {}
 

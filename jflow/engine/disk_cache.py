@@ -35,14 +35,14 @@ class Stored(NamedTuple):
     data: bytes | None  # what it was loaded from
 
 
-def entry(program_text: str, options: dict[str, Any], target: Any) -> Path | None:
+def entry(program_text: str, options: dict[str, Any], target: Any, *others: Any) -> Path | None:
     """Where this program's executable belongs, or None if there is no cache."""
     root = os.environ.get("JFLOW_CACHE_DIR", platformdirs.user_cache_dir("jflow"))
     folder = _private_folder(root) if root else None
     if folder is None:
         return None
     versions = jax.__version__, jaxlib.__version__, target.client.platform_version
-    machine = target.id, target.device_kind, processor()
+    machine = target.id, target.device_kind, processor(), *(other.id for other in others)
     key = repr((_FORMAT, versions, machine, options, os.environ.get("XLA_FLAGS"), program_text))
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()}.xla"
 
@@ -56,19 +56,19 @@ def pack(executable: Any, needed: int) -> bytes:
     return zlib.compress(pickle.dumps((*parts, needed)), 1)
 
 
-def unpack(data: bytes, target: Any) -> Stored:
+def unpack(data: bytes, *targets: Any) -> Stored:
     code, inputs, outputs, needed = pickle.loads(zlib.decompress(data))  # zlib also verifies a checksum
-    executable = serialize_executable.deserialize_and_load(code, inputs, outputs, target.client, [target])
+    executable = serialize_executable.deserialize_and_load(code, inputs, outputs, targets[0].client, targets)
     return Stored(executable, needed, data)
 
 
-def load(path: Path | None, target: Any) -> Stored | None:
+def load(path: Path | None, *targets: Any) -> Stored | None:
     if path is None:
         return None
     try:
         data = path.read_bytes()
         path.touch()
-        return unpack(data, target)
+        return unpack(data, *targets)
     except (OSError, zlib.error, pickle.UnpicklingError, jax.errors.JaxRuntimeError):
         return None
 

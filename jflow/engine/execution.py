@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -14,13 +15,16 @@ import numpy as np
 from jflow.engine import cache, launches
 from jflow.engine.devices import CPU, SMALL_TRANSFER
 from jflow.engine.errors import LostTensorError, OutOfMemoryError
+from jflow.engine.forms import form_of
 from jflow.engine.graph import Graph, Node
 from jflow.engine.program import Wiring, wire
 from jflow.engine.report import totals
 from jflow.engine.scope import Scope
 from jflow.engine.values import UNREACHABLE, Value, shared
+from jflow.engine.variants import Variant
 
 _NOTHING: frozenset[int] = frozenset()
+_sbp = attrgetter("sbp")
 
 
 def run(graph: Graph) -> None:
@@ -77,6 +81,7 @@ class Job:
             self.stream.retire(self.doubts[-2].number)  # a program takes only one fault
             self.doubts = [launch for launch in self.doubts if launch in self.stream.launches]
         self.numbers = self.program.pack(operands)
+        self.sbps = tuple(map(_sbp, operands)) if self.program.device.is_global else ()
         self.arrays = {slot: operands[slot].array for slot in self.program.inputs}
         self.from_host = [slot for slot, array in self.arrays.items() if array is None]
         self.missing: dict[int, str] = {}
@@ -90,7 +95,11 @@ class Job:
         placement = self.program.device
         for slot in slots:
             value = self.operands[slot]
-            if value.array is None and (value.sent or value.spec.nbytes >= SMALL_TRANSFER):
+            if placement.is_global:
+                self.arrays[slot] = value.array = form_of(value.spec.shape, placement, value.sbp).put(
+                    value.host
+                )
+            elif value.array is None and (value.sent or value.spec.nbytes >= SMALL_TRANSFER):
                 self.arrays[slot] = value.array = placement.put(value.host)
                 if self.references[slot] <= UNREACHABLE:
                     value.host = None
@@ -125,14 +134,14 @@ class Job:
         guarded = program.checks or bool(self.doubts and program.replaced)
         try:
             with jax.enable_x64(True):
-                variant = self.entry.variant(tuple(self.references), guarded, skipped)
+                variant = self.entry.variant(tuple(self.references), guarded, skipped, self.sbps)
                 from_host = variant.needed.intersection(self.from_host)
                 self._check_memory(variant.bytes_needed + variant.size(from_host))
                 self._upload(from_host)
                 arguments = [*map(self.arrays.__getitem__, variant.inputs), *self.numbers]
                 if variant.guarded:
                     arguments.append(self.doubts[-1].fault if self.doubts else self.stream.no_fault)
-                *results, fault = variant.executable(*arguments)
+                *results, fault = self._execute(variant, arguments)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" in str(error) and not any(map(_is_consumed, self.arrays.values())):
                 raise OutOfMemoryError(f"out of memory on {program.device}: {error}") from None
@@ -143,8 +152,13 @@ class Job:
         self._bind(
             variant.outputs, results, self.stream.add(variant, self.scope, self.operands, fault, self.doubts)
         )
+        for slot in variant.outputs if self.sbps else ():
+            self.operands[slot].sbp = variant.sbps[slot]
         for slot in variant.large_results:
             self.operands[slot].unseen = True
+
+    def _execute(self, variant: Variant, arguments: list[Any]) -> Any:
+        return variant.executable(*arguments)
 
     def _bind(self, slots: list[int], arrays: list[Any], launch: int) -> None:
         for value, array in zip(map(self.operands.__getitem__, slots), arrays):
@@ -183,6 +197,9 @@ class Job:
             value, old = self.operands[slot], self.arrays.get(self.program.history(slot)[-1])
             if old is None or _is_consumed(old):
                 value.lose(cause)
+            elif self.sbps:
+                first = self.operands[self.program.history(slot)[-1]]
+                value.array, value.host, value.sbp, value.graph = first.array, first.host, first.sbp, None
             else:
                 value.host, value.graph = np.array(old), None
         if isinstance(error, OutOfMemoryError) or not isinstance(error, Exception):

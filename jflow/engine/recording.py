@@ -5,11 +5,13 @@ from __future__ import annotations
 from itertools import count
 from typing import Any
 
-from jflow.engine import schedule, transfers
+from jflow.engine import cache, schedule, transfers
 from jflow.engine.calls import Call
 from jflow.engine.debug import debug
 from jflow.engine.graph import Graph
 from jflow.engine.levels import innermost, stack
+from jflow.engine.placements import placement
+from jflow.engine.program import wire
 from jflow.engine.scope import lock, threads
 from jflow.engine.values import Numbers, Value
 
@@ -49,6 +51,8 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
             if scope.journal is not None:
                 scope.journal.append((call, values, numbers, tuple(outputs)))
             return outputs
+        if call.device.spans_processes:
+            return _launch(call, values, numbers)
         if scope.node_count >= scope.node_limit or scope.input_bytes > schedule.INPUT_LIMIT:
             schedule.relieve(scope)
         graph = None
@@ -83,6 +87,26 @@ def record(call: Call, values: list[Value], numbers: Numbers | None) -> list[Val
         scope.journal.append((call, values, numbers, tuple(outputs)))
     if debug.watching:
         debug.inspect(call, values, outputs)
+    return outputs
+
+
+def _launch(call: Call, values: list[Value], numbers: Numbers | None) -> list[Value]:
+    """Other ranks cannot know when this one will read a result, so all of them run each call at once."""
+    outputs = launch_call(call, values, numbers)
+    if (journal := threads.scope.journal) is not None:
+        journal.append((call, values, numbers, tuple(outputs)))
+    if debug.watching:
+        debug.inspect(call, values, outputs)
+    return outputs
+
+
+def launch_call(call: Call, values: list[Value], numbers: Numbers | None) -> list[Value]:
+    outputs = [Value(spec) for spec in call.outputs]
+    writes = dict(zip(outputs[len(outputs) - len(call.updated) :], map(values.__getitem__, call.updated)))
+    wiring, operands = wire(
+        [(0, call, [*values, numbers, *outputs] if numbers else values + outputs)], writes
+    )
+    placement.network.launch(cache.look_up(wiring), dict(enumerate(operands)), False)
     return outputs
 
 

@@ -13,6 +13,7 @@ from jflow.engine.calls import Call
 from jflow.engine.devices import device
 from jflow.engine.execution import Job
 from jflow.engine.graph import Graph
+from jflow.engine.placements import placement
 from jflow.engine.program import Program, Region, Wiring
 from jflow.engine.recording import serials
 from jflow.engine.scope import Scope, threads
@@ -31,7 +32,12 @@ class Exchange(Call):
     def __call__(self, values: list[Value]) -> list[Value]:
         """`perform`, in a way that a compiled function can replay."""
         capture = threads.scope.capture
-        return self.perform(values) if capture is None else capture.record(self, values, None)
+        if capture is None:
+            return self.perform(values)
+        outputs = capture.record(self, values, None)
+        for output, sbps in zip(outputs, self.sbps or ()):
+            output.sbp = sbps
+        return outputs
 
 
 class _Move(Exchange):
@@ -82,6 +88,8 @@ def issue(stages: list[Stage], scope: Scope, *, at_once: bool) -> None:
         try:
             if isinstance(call, Exchange):
                 _exchange(call, operands)
+            elif call.device.spans_processes:
+                _launch_together(call, operands)  # type: ignore[arg-type]
             elif at_once or is_cut:
                 _launch(call, operands, scope)  # type: ignore[arg-type]
             else:
@@ -99,6 +107,14 @@ def _launch(region: Region, operands: list[Any], scope: Scope) -> None:
             schedule.compute(operands[: len(region.inputs)])
     finally:
         Job(region.entry or entry_of(region), operands, scope).run()
+
+
+def _launch_together(region: Region, operands: list[Any]) -> None:
+    """Ranks may want different results, so they run the region's own program, which has a slot for all."""
+    region.entry = region.entry or cache.Entry(region.program)
+    slots = dict(zip(region.slots, operands))
+    operands.clear()
+    placement.network.launch(region.entry, slots, True)
 
 
 def _add_node(region: Region, operands: list[Any], scope: Scope) -> None:

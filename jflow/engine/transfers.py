@@ -9,6 +9,7 @@ import numpy as np
 from jflow.engine import launches, schedule
 from jflow.engine.devices import CPU, SMALL_TRANSFER, device
 from jflow.engine.levels import stack
+from jflow.engine.placements import placement
 from jflow.engine.scope import threads
 from jflow.engine.values import Value
 
@@ -30,6 +31,8 @@ def peek(value: Value) -> Any:
     if value.graph is not None:
         schedule.compute([value])
     value.check()
+    if value.spec.device.is_global:
+        return placement.network.read(value)
     if value.spec.device is not CPU:
         value.array.copy_to_host_async()
     launches.wait_for(value)
@@ -47,9 +50,11 @@ def fetch(value: Value) -> Any:
 
 
 def move(value: Value, target: device) -> Value:
-    """A new value with the same elements, on `target`."""
+    """A new value with the same elements, on `target`. One that was not global is broadcast there."""
     if value.level is not None and value.level in stack.levels:
         return value.level.move(value, target)
+    if target.is_global or value.spec.device.is_global:
+        return placement.network.move(value, target)
     capture = threads.scope.capture
     if capture is not None and not capture.is_constant(value):
         return capture.move(value, target)
@@ -69,6 +74,8 @@ def upload(array: Any, target: device) -> Value:
     """A value on `target` from a NumPy array that nothing will change."""
     if target is CPU:
         return Value.from_host(array)
+    if target.is_global:
+        return placement.network.move(Value.from_host(array), target)
     if target.jax and (array.nbytes < SMALL_TRANSFER or threads.scope.capture is not None):
         return Value.from_host(array.copy(), target)  # a slice would keep its whole base alive
     return _put(array, target)

@@ -68,6 +68,7 @@ class Value:
     level: Level | None = None  # the transform that it belongs to: see `levels.Lifted`
     lent: Any = None  # the array, on the same buffer, that JAX code outside was given or gave
     was_peeked = False  # NumPy may have a view of `array`
+    sbp: Any = None  # how a global value is spread. While it is pending, None leaves that to XLA
 
     def __init__(self, spec: Spec, graph: Graph | None = None) -> None:
         self.spec = spec
@@ -116,5 +117,5 @@ class Numbers(list[Any]):
     """
 
     __hash__ = object.__hash__  # type: ignore[assignment]
-    graph = None
+    graph = sbp = None
     unseen = False

@@ -21,6 +21,9 @@ WORTH_DONATING = 2**20
 class Variant:
     """Which slots of a program come back, which inputs are donated, and whether faults guard its writes."""
 
+    sbps: dict[int, Any] = {}  # noqa: RUF012 - see `partitioning.Partitioned`
+    has_run = False  # kept only across processes
+
     def __init__(
         self, program: Program, outputs: set[int], dead: set[int], guarded: bool, skipped: frozenset[int]
     ) -> None:
@@ -81,18 +84,39 @@ class Variant:
         program, count = self.program, len(self.inputs)
 
         def step(*arguments: Any) -> Sequence[Any]:
-            arrays = dict(zip(self.inputs, arguments))
+            arrays = dict(zip(self.inputs, map(self._unpacked, self.inputs, arguments)))
             fault = tuple(arguments[-1] if self.guarded else jnp.zeros(3, np.int64))
             numbers = program.unpack(arguments[count:])
             fault = program.evaluate(arrays, numbers, fault, self.needed, self.kept, self.skipped)
+            outputs = [self._packed(slot, arrays[slot]) for slot in self.outputs]
             # Unguarded, it only tells when the launch has finished, and a scalar takes no kernel to fill.
-            return *(arrays[slot] for slot in self.outputs), jnp.stack(fault) if self.guarded else np.int64(0)
+            return *outputs, jnp.stack(fault) if self.guarded else np.int64(0)
 
         sharding = program.device.sharding
-        shapes: list[Any] = [(program.specs[slot].shape, program.specs[slot].dtype) for slot in self.inputs]
-        shapes += [((len(places),), dtype) for dtype, places in program.packing.items()]
+        shapes: list[Any] = [((len(places),), dtype) for dtype, places in program.packing.items()]
         shapes += [((3,), np.int64)] * self.guarded
         jitted = jax.jit(
-            step, donate_argnums=range(len(self.donated)), keep_unused=True, out_shardings=sharding
+            step,
+            donate_argnums=range(len(self.donated)),
+            keep_unused=True,
+            out_shardings=(*map(self._output_sharding, self.outputs), sharding),
         )
-        return jitted.lower(*(jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes))
+        rest = [jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes]
+        return jitted.lower(*map(self._argument, self.inputs), *rest)
+
+    def adopt(self, executable: Any) -> bool:
+        """Whether it can use what it was compiled to. Otherwise it has changed, and is compiled again."""
+        return True
+
+    def _argument(self, slot: int) -> Any:
+        spec = self.program.specs[slot]
+        return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=spec.device.sharding)
+
+    def _output_sharding(self, slot: int) -> Any:
+        return self.program.device.sharding
+
+    def _unpacked(self, slot: int, array: Any) -> Any:
+        return array
+
+    def _packed(self, slot: int, array: Any) -> Any:
+        return array

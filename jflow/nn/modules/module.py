@@ -331,6 +331,14 @@ class Module:
             lambda tensor: tensor.to(device=device, dtype=dtype if _is_inexact(tensor.dtype) else None)
         )
 
+    def to_global(self, placement: Any = None, sbp: Any = None) -> Self:
+        """Convert every parameter and buffer, as `Tensor.to_global` does."""
+        return self._apply(lambda tensor: tensor.to_global(placement, sbp))
+
+    def to_local(self) -> Self:
+        """Replace every global parameter and buffer by this process's part."""
+        return self._apply(lambda tensor: tensor.to_local() if tensor.is_global else tensor)
+
     def cuda(self, device: Device | str | int | None = None) -> Self:
         """Move to a GPU."""
         return self._apply(lambda tensor: tensor.cuda(device))

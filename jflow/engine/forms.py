@@ -1,0 +1,124 @@
+"""The JAX array behind a global tensor. Its shards are the pieces that the sbp describes.
+
+JAX has only even splits, so uneven pieces are padded to the largest. The terms of a partial sum are stacked
+along a leading dimension. A program unpacks its inputs and packs its outputs, and its kernels see neither.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jflow.engine.placements import Sbps, broadcast, placement, split
+from jflow.ops.arrays import namespace
+
+
+def balanced(size: int, parts: int) -> list[int]:
+    return [size // parts + (at < size % parts) for at in range(parts)]
+
+
+class Form:
+    def __init__(self, logical: tuple[int, ...], where: placement, sbps: Sbps) -> None:
+        self.logical, self.placement, self.sbps = logical, where, sbps
+        self.stacked = [axis for axis, each in enumerate(sbps) if each.kind in ("partial_sum", "first")]
+        # For each dimension, the axes of the mesh that split it, and the sizes of its pieces.
+        self.axes = [
+            [axis for axis, each in enumerate(sbps) if each == split(dim)] for dim in range(len(logical))
+        ]
+        self.sizes = [self._sizes(size, axes) for size, axes in zip(logical, self.axes)]
+        self.uneven = [dim for dim, sizes in enumerate(self.sizes) if min(sizes) < max(sizes)]
+        self.is_plain = not (self.stacked or self.uneven)
+        padded = [len(sizes) * max(sizes) for sizes in self.sizes]
+        self.shape = (*(where.shape[axis] for axis in self.stacked), *padded)
+
+    def _sizes(self, size: int, axes: list[int]) -> list[int]:
+        sizes = [size]
+        for axis in axes:
+            sizes = [part for each in sizes for part in balanced(each, self.placement.shape[axis])]
+        return sizes
+
+    def _named(self, axes: list[list[int]]) -> NamedSharding:
+        mesh = self.placement.mesh
+        names = [tuple(mesh.axis_names[axis] for axis in each) or None for each in axes]
+        return NamedSharding(mesh, PartitionSpec(*names))
+
+    @cached_property
+    def sharding(self) -> NamedSharding:
+        return self._named([[axis] for axis in self.stacked] + self.axes)
+
+    @cached_property
+    def unpacked_sharding(self) -> NamedSharding:
+        """Inside a program, where XLA allows uneven splits."""
+        return self._named(self.axes)
+
+    @cached_property
+    def is_hidden(self) -> bool:
+        """Whether it has a split that XLA would not give to a result: uneven, or over one device."""
+        return bool(self.uneven) or any(
+            self.placement.shape[axis] == 1 for each in self.axes for axis in each
+        )
+
+    def piece_shape(self, rank: int) -> tuple[int, ...]:
+        mesh = self.placement.shape
+        place = np.unravel_index(self.placement.members.index(rank), mesh)
+        return tuple(
+            int(np.reshape(sizes, [mesh[axis] for axis in axes])[tuple(place[axis] for axis in axes)])
+            for sizes, axes in zip(self.sizes, self.axes)
+        )
+
+    def _filled(self, dim: int) -> np.ndarray:
+        """Which positions of a padded dimension hold elements."""
+        sizes = np.array(self.sizes[dim])
+        return (np.arange(sizes.max()) < sizes[:, None]).ravel()
+
+    def pack(self, array: Any) -> Any:
+        xp = namespace(array)
+        for done, axis in enumerate(reversed(self.stacked)):
+            count, dim = self.placement.shape[axis], self.sbps[axis].dim
+            ones = (1,) * array.ndim
+            owners: Any = 0
+            if dim is not None:
+                owners = np.repeat(np.arange(count), balanced(self.logical[dim], count))
+                owners = owners.reshape(-1, *ones[done + dim + 1 :])
+            array = xp.where(xp.arange(count).reshape(-1, *ones) == owners, array, xp.zeros((), array.dtype))
+        for dim in self.uneven:
+            at, filled = len(self.stacked) + dim, self._filled(dim)
+            if filled[: self.logical[dim]].all():  # XLA pads like this itself, so nothing moves
+                widths = [(0, int((~filled).sum()) * (each == at)) for each in range(array.ndim)]
+                array = xp.pad(array, widths)
+            else:
+                array = xp.take(array, filled.cumsum() - 1, at, mode="clip")
+        return array
+
+    def unpack(self, array: Any) -> Any:
+        xp = namespace(array)
+        for axis in self.stacked:
+            array = array[0] if self.sbps[axis].kind == "first" else array.sum(0).astype(array.dtype)
+        for dim in self.uneven:
+            filled, size = self._filled(dim), self.logical[dim]
+            if filled[:size].all():
+                array = array[(slice(None),) * dim + (slice(size),)]
+            else:
+                array = xp.take(array, np.flatnonzero(filled), dim, mode="clip")
+        return xp.asarray(array)
+
+    def put(self, array: np.ndarray) -> Any:
+        """The JAX array for a whole value that is on the host."""
+        return self.placement.put(self.pack(array), self.sharding)
+
+
+form_of = lru_cache(maxsize=8192)(Form)
+
+
+@lru_cache(maxsize=8192)
+def sbps_for(shape: tuple[int, ...], where: placement, sharding: Any) -> Sbps | None:
+    """The sbp that means the same as XLA's `sharding`, if there is one."""
+    choices = [broadcast, *map(split, range(len(shape)))]
+    forms = (Form(shape, where, sbps) for sbps in product(choices, repeat=len(where.shape)))
+    return next(
+        (f.sbps for f in forms if f.is_plain and sharding.is_equivalent_to(f.sharding, len(shape))), None
+    )

@@ -1,0 +1,191 @@
+"""Launching programs on a placement that spans processes.
+
+What a rank reads or holds decides its programs' extent, outputs and donations, and ranks that launch different
+programs hang. So before each launch they compare notes, and settle on what suits them all.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jflow.engine import launches
+from jflow.engine.cache import Entry
+from jflow.engine.devices import CPU
+from jflow.engine.execution import Job
+from jflow.engine.guard import together
+from jflow.engine.interrupts import uninterrupted
+from jflow.engine.layouts import laid_out
+from jflow.engine.program import Program
+from jflow.engine.recording import launch_call
+from jflow.engine.scope import threads
+from jflow.engine.values import UNREACHABLE, Value
+from jflow.engine.variants import Variant
+from jflow.engine.watchdog import named
+from jflow.parallel.programs import AXIS, GroupProgram
+
+_WHAT = "an op on global tensors"
+
+
+def digest(*parts: Any) -> int:
+    found = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        found.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return int.from_bytes(found.digest(), signed=True)
+
+
+@lru_cache(maxsize=256)
+def _gathering(shape: tuple[int, ...], dtype: np.dtype, ranks: tuple[int, ...]) -> GroupProgram:
+    return GroupProgram(lambda array: [lax.all_gather(array, AXIS)], [(shape, dtype)], "cpu", ranks)
+
+
+def gather(array: np.ndarray, ranks: Sequence[int], deed: str) -> np.ndarray:
+    """Each rank's `array`, in the order of their numbers."""
+    if len(ranks) == 1:
+        return array[None]
+    program = _gathering(array.shape, array.dtype, tuple(sorted(ranks)))
+    with together(_WHAT, ranks, first=program.is_new) as wait:
+        wait.what = deed
+        return np.asarray(program(CPU.put(array))[0])
+
+
+def poll(ranks: Sequence[int], deed: str, subject: int, *notes: int, is_fused: bool = False) -> Any:
+    """Every rank's two `notes`, once all have come with the same `subject`.
+
+    Where they have not, those with a fused program get None, and come back with its ops one by one.
+    """
+    ballot = np.array([subject, is_fused, *notes, 0, 0][:4], np.int64)
+    while True:
+        ballots = gather(ballot, ranks, deed)
+        others = [rank for rank, each in zip(sorted(ranks), ballots) if each[0] != subject]
+        if not others:
+            return ballots[:, 2:]
+        if is_fused:
+            return None
+        if not ballots[:, 1].any():
+            raise RuntimeError(
+                f"this rank came to {deed}, and {named(others)} to something else. All ranks must do the same "
+                "with global tensors, in the same order; to use one on a single rank, take its to_local()"
+            )
+
+
+@lru_cache(maxsize=1024)
+def _described(program: Program) -> tuple[str, int]:
+    steps, last = program.steps, program.steps[-1].call
+    deed = (
+        f"{last!r} on global tensors"
+        if len(steps) == 1
+        else f"a program of {len(steps)} ops on global tensors"
+    )
+    return deed, digest(
+        program.device, steps, sorted(program.specs.items()), sorted(program.replaced.items())
+    )
+
+
+def launch(entry: Entry, operands: dict[int, Any], is_fused: bool) -> None:
+    """Run the program, whose slots are empty where this rank wants no result. The caller holds the lock."""
+    program = entry.program
+    with uninterrupted():
+        try:
+            if not program.device.held:  # type: ignore[attr-defined]
+                _follow(entry, operands)
+                return
+            _settle_checks(program, operands)
+            job = _Job(entry, _filled(program, operands))
+            if job.agree(is_fused):
+                job.run()
+            else:
+                _one_by_one(program, dict(enumerate(job.operands)))
+        except BaseException as error:
+            for slot in operands.keys() & program.results:
+                operands[slot].lose(f"{type(error).__name__}: {error}")
+            raise
+        launches.throttle()
+
+
+def _filled(program: Program, operands: dict[int, Any]) -> list[Any]:
+    """It takes over the references in `operands`."""
+    return [operands.pop(slot, None) or Value(program.specs[slot]) for slot in range(program.width)]
+
+
+def _settle_checks(program: Program, operands: dict[int, Any]) -> None:
+    """Whether a launch is still in flight differs from rank to rank, so no fault is carried over from one."""
+    stream = launches.stream_of(program.device)
+    stream.retire(max((each.number for each in stream.launches if each.doubts), default=0))
+    launches.throttle()
+    for slot in program.inputs:
+        operands[slot].check()
+
+
+def _follow(entry: Entry, operands: dict[int, Any]) -> None:
+    """A rank outside the placement has nothing to compute, but must know the results' sbp."""
+    slots = range(entry.program.width)
+    references = tuple(UNREACHABLE + (slot in operands) for slot in slots)
+    sbps = tuple(operands[slot].sbp if slot in operands else None for slot in slots)
+    with jax.enable_x64(True):
+        variant = entry.variant(references, entry.program.checks, frozenset(), sbps)
+    for slot in variant.outputs:
+        operands[slot].sbp = variant.sbps[slot]
+
+
+def _one_by_one(program: Program, slots: dict[int, Any]) -> None:
+    """Run the steps as a rank that compiles nothing does."""
+    for call, inputs, numbers, outputs in program.steps:
+        made = launch_call(
+            call, [slots[slot] for slot in inputs], None if numbers is None else slots[numbers]
+        )
+        for slot, value in zip(outputs, made):
+            if slot in program.replaced:
+                value = laid_out(value, slots[program.replaced[slot]].sbp)
+            launches.wait_for(value, only_checks=True)
+            vars(slots[slot]).update(vars(value))
+
+
+class _Job(Job):
+    def __init__(self, entry: Entry, operands: list[Any]) -> None:
+        super().__init__(entry, operands, threads.scope)
+        self.ranks = self.program.device.members  # type: ignore[attr-defined]
+        self.deed, self.subject = _described(self.program)
+        call = self.program.steps[0].call
+        self.is_copy = (
+            len(self.program.steps) == 1 and call.name == "to_global" and call.sbps[0] == self.sbps[0]
+        )
+
+    def agree(self, is_fused: bool) -> bool:
+        """Keep whatever any rank holds, and take the first rank's numbers, which include random keys."""
+        held = np.array([self.references[slot] > UNREACHABLE for slot in self.program.specs], np.uint8)
+        if not self.is_copy:
+            subject = digest(self.subject, self.sbps)
+            notes = poll(
+                self.ranks, self.deed, subject, digest(held), digest(*self.numbers), is_fused=is_fused
+            )
+            if notes is None:
+                return False
+            holds_differ, numbers_differ = (notes != notes[0]).any(0)
+            if holds_differ:
+                held = gather(held, self.ranks, self.deed).max(0)
+            if numbers_differ:
+                first = sorted(self.ranks).index(self.ranks[0])
+                self.numbers = [gather(each, self.ranks, self.deed)[first] for each in self.numbers]
+        for slot, is_held in zip(self.program.specs, held.tolist()):
+            self.references[slot] = UNREACHABLE + is_held
+        return True
+
+    def _largest(self, skipped: frozenset[int], error: Any) -> set[int]:
+        raise error  # the other ranks would not leave out the same work
+
+    def _execute(self, variant: Variant, arguments: list[Any]) -> Any:
+        if len(self.ranks) == 1 or self.is_copy:
+            return super()._execute(variant, arguments)
+        is_first, variant.has_run = not variant.has_run, True
+        with together(_WHAT, self.ranks, first=is_first, inputs=arguments) as wait:
+            wait.what = self.deed
+            results = super()._execute(variant, arguments)
+            wait.lasts_until(results[-1])
+        return results
