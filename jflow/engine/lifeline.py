@@ -76,14 +76,14 @@ class Line:
 class Hub:
     """Passes news to the ranks that it is addressed `to`, or else to all, even those who connect later."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, size: int) -> None:
         try:
             self._server = socket.create_server((interface_for(host), port), backlog=1024)
         except OSError as error:
             raise RuntimeError(
                 f"cannot listen on {host}:{port}: {error.strerror}. Choose another MASTER_ADDR or MASTER_PORT"
             ) from None
-        self.port = self._server.getsockname()[1]
+        self.port, self.size = self._server.getsockname()[1], size
         self._lines: dict[Line, int | None] = {}  # a launcher has no rank
         self._history: list[News] = []
         self._lock = threading.Lock()
@@ -98,12 +98,7 @@ class Hub:
     def _serve(self, line: Line) -> None:
         incoming = iter(line)
         hello = next(incoming, {})
-        if hello.get("kind") == "hello":
-            rank = hello.get("rank")
-            with self._lock:
-                self._lines[line] = rank
-                for news in self._history:
-                    line.tell(**news)
+        if hello.get("kind") == "hello" and self._admit(line, hello):
             self._pass_on(hello)
             for news in incoming:
                 self._pass_on(news)
@@ -111,6 +106,19 @@ class Hub:
                 del self._lines[line]
             self._pass_on(hello | {"kind": "gone"})
         line.close()
+
+    def _admit(self, line: Line, hello: News) -> bool:
+        """A process of another job is turned away, and this one goes on."""
+        rank, size = hello.get("rank"), hello.get("size")
+        with self._lock:
+            if size != self.size or (rank is not None and rank in self._lines.values()):
+                reason = f"port {self.port} belongs to a job of {self.size} ranks that has no room for it"
+                line.tell(kind="failed", rank=rank, reason=f"{reason}. Check the job's size, ranks and port")
+                return False
+            self._lines[line] = rank
+            for news in self._history:
+                line.tell(**news)
+        return True
 
     def _pass_on(self, news: News) -> None:
         with self._lock:

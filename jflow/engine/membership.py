@@ -20,7 +20,7 @@ from jflow.engine import ranks, watchdog
 from jflow.engine.lifeline import Hub, Line, interface_for
 from jflow.engine.watchdog import Watchdog, named
 
-_LAST_CALL = 5.0  # seconds that a finished rank waits for a job that nothing is known to have started
+_LAST_CALL = 10.0  # seconds that an exiting rank waits for ranks that it has not heard of yet
 _HEARTBEAT = 60  # seconds; the lifeline notices a death sooner, and says whose
 
 _connecting = threading.Lock()
@@ -34,13 +34,17 @@ def is_member() -> bool:
 
 
 def _connect(patience: float) -> Watchdog:
-    with _connecting:
+    if not _connecting.acquire(timeout=patience):
+        raise TimeoutError("another thread is still looking for rank 0")
+    try:
         if watchdog.watchdog is None:
             me = ranks.settle()
-            if me.rank == 0 and ranks.LIFELINE not in os.environ:
-                Hub(me.host, me.port)
+            if me.rank == 0 and not ranks.is_supervised():
+                Hub(me.host, me.port, me.size)
             watchdog.watchdog = Watchdog(me, Line.to(me.host, me.port, patience))
         return watchdog.watchdog
+    finally:
+        _connecting.release()
 
 
 def expect() -> None:
@@ -121,7 +125,11 @@ def note_failure(error: BaseException) -> None:
 def leave_at_exit(start: Callable[[], object]) -> None:
     """`start` starts the backend, which the other ranks cannot do without this one."""
     atexit.register(_leave, start)
-    is_member()  # before any child can claim the rank
+    if is_member() and ranks.identity().is_launched:
+        sys.exit = _noting_exit
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # whole lines, so that the ranks' output does not mix
+                stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def _leave(start: Callable[[], object]) -> None:
@@ -131,22 +139,24 @@ def _leave(start: Callable[[], object]) -> None:
     if (error := getattr(sys, "last_value", None)) and _is_uncaught(error):
         note_failure(error)
     me, failure = ranks.identity(), _failure or (f"exited with status {_exit_code}" if _exit_code else None)
-    if watchdog.watchdog is None and me.is_launched and not failure:
-        with contextlib.suppress(TimeoutError):
-            _connect(4 * _LAST_CALL)
-    if (dog := watchdog.watchdog) is None:
+    try:
+        dog = _connect(_LAST_CALL)
+    except (TimeoutError, RuntimeError):
         return
-    if failure:
-        _flush_files()
-        dog.fail(f"rank {me.rank} {failure}", status=_exit_code if isinstance(_exit_code, int) else 1)
-    dog.tell("finished", counts=dog.counts)
+    _flush_files()
+    if failure or dog.is_stopping():
+        if me.rank == 0 and not ranks.is_supervised():  # its hub goes with it
+            dog.until(lambda: len(dog.present) == me.size, _LAST_CALL)
+        dog.leave(
+            f"rank {me.rank} {failure}", _exit_code if isinstance(_exit_code, int) and _exit_code else 1
+        )
+    dog.tell("finished", counts=dog.counts, digests=dog.digests)
     if me.is_launched or dog.until(lambda: len(dog.present) > 1, _LAST_CALL):
-        _flush_files()
         dog.until(lambda: dog.starting or dog.is_over())
         if dog.starting:
             start()
         dog.until(dog.is_over)
-        dog.drain()
+        dog.conclude()
 
 
 def _is_uncaught(error: BaseException) -> bool:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
 LIFELINE = "JFLOW_LIFELINE"  # host:port, from a launcher of jflow's, which serves the lifeline itself
 _OWNER = "JFLOW_RANK_OWNER"
+
+Variables = Mapping[str, str]
 
 
 class Identity(NamedTuple):
@@ -26,7 +30,7 @@ _settled: Identity | None = None
 
 
 def identity() -> Identity:
-    return _settled or _from_launcher() or _from_slurm() or Identity()
+    return _settled or from_variables(os.environ)
 
 
 def settle(chosen: Identity | None = None) -> Identity:
@@ -46,53 +50,62 @@ def owns_rank() -> bool:
     return True
 
 
+def is_supervised() -> bool:
+    return LIFELINE in os.environ
+
+
 def is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
 
 
-def _number(name: str, default: int | None = None) -> int:
-    text = os.environ.get(name, "")
+def _number(variables: Variables, name: str, default: int | None = None) -> int:
+    text = variables.get(name, "")
     if not text and default is not None:
         return default
     if not text.isdecimal():
-        raise ValueError(f"the variable {name} must be a whole number, not {text!r}")
+        raise ValueError(f"{name} must be a whole number, not {text!r}")
     return int(text)
 
 
-def _from_launcher() -> Identity | None:
+def from_variables(variables: Variables) -> Identity:
+    if variables.get("WORLD_SIZE") and variables.get("RANK"):
+        return _from_launcher(variables)
+    # A Slurm batch script has SLURM_PROCID and SLURM_NTASKS too, but is no rank.
+    if "SLURM_PROCID" in variables and ("SLURM_STEP_NODELIST" in variables or "MASTER_ADDR" in variables):
+        return _from_slurm(variables)
+    return Identity()
+
+
+def _from_launcher(variables: Variables) -> Identity:
     """jflow's launcher, torchrun, or variables set by hand."""
-    if not (os.environ.get("WORLD_SIZE") and os.environ.get("RANK")):
-        return None
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    number = partial(_number, variables)
+    rank, size = number("RANK"), number("WORLD_SIZE")
     if rank >= size:
         raise ValueError(f"RANK is {rank}, which must be less than WORLD_SIZE, {size}")
-    nodes = _number("GROUP_WORLD_SIZE", size // _number("LOCAL_WORLD_SIZE", size + 1)) or None
-    host, port = os.environ.get("MASTER_ADDR") or LOOPBACK, _number("MASTER_PORT", DEFAULT_PORT)
-    by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    if LIFELINE in os.environ:
-        host, _, served = os.environ[LIFELINE].rpartition(":")
+    nodes = number("GROUP_WORLD_SIZE", size // (number("LOCAL_WORLD_SIZE", 0) or size + 1)) or None
+    host, port = variables.get("MASTER_ADDR") or LOOPBACK, number("MASTER_PORT", DEFAULT_PORT)
+    by_torchrun = "TORCHELASTIC_RUN_ID" in variables
+    if LIFELINE in variables:
+        host, _, served = variables[LIFELINE].rpartition(":")
         port = int(served)
     elif by_torchrun:
         port += 1  # torchrun itself listens on MASTER_PORT
-    if nodes is None and is_loopback(host):
-        nodes = 1
-    local_rank = _number("LOCAL_RANK", rank if nodes == 1 else _number("SLURM_LOCALID", 0))
-    is_launched = by_torchrun or LIFELINE in os.environ
+    nodes = nodes or (1 if is_loopback(host) else None)
+    local_rank = number("LOCAL_RANK", rank if nodes == 1 else number("SLURM_LOCALID", 0))
+    is_launched = by_torchrun or LIFELINE in variables
     return Identity(rank, size, local_rank, nodes, LOOPBACK if nodes == 1 else host, port, is_launched)
 
 
-def _from_slurm() -> Identity | None:
-    """A task of `srun`. A batch script has SLURM_PROCID and SLURM_NTASKS too, but is no rank."""
-    names = os.environ.get("SLURM_STEP_NODELIST")
-    if "SLURM_PROCID" not in os.environ or not (names or "MASTER_ADDR" in os.environ):
-        return None
-    size = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
-    nodes = _number("SLURM_STEP_NUM_NODES", _number("SLURM_NNODES", 0)) or None
-    host = LOOPBACK if nodes == 1 else os.environ.get("MASTER_ADDR") or _first_node(names or "")
-    own_port = 20000 + (_number("SLURM_JOB_ID", 0) * 16 + _number("SLURM_STEP_ID", 0)) % 9000
+def _from_slurm(variables: Variables) -> Identity:
+    number = partial(_number, variables)
+    size = number("SLURM_STEP_NUM_TASKS", number("SLURM_NTASKS", 1))
+    nodes = number("SLURM_STEP_NUM_NODES", number("SLURM_NNODES", 0)) or None
+    host = variables.get("MASTER_ADDR") or _first_node(variables.get("SLURM_STEP_NODELIST", ""))
     nodes = nodes or (1 if is_loopback(host) else None)
-    rank, local_rank = _number("SLURM_PROCID"), _number("SLURM_LOCALID", 0)
-    return Identity(rank, size, local_rank, nodes, host, _number("MASTER_PORT", own_port))
+    port = number("MASTER_PORT", 20000 + (16 * number("SLURM_JOB_ID", 0) + number("SLURM_STEP_ID", 0)) % 9000)
+    rank, local_rank = number("SLURM_PROCID"), number("SLURM_LOCALID", 0)
+    is_launched = "SLURM_SRUN_COMM_HOST" in variables
+    return Identity(rank, size, local_rank, nodes, LOOPBACK if nodes == 1 else host, port, is_launched)
 
 
 def _first_node(names: str) -> str:

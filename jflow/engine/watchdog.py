@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
@@ -24,6 +25,7 @@ DEFAULT_TIMEOUT = 1800.0
 GRACE = 10.0  # seconds for a handler of SIGTERM, which may be saving a checkpoint
 _PATROL = 0.2  # seconds between rounds
 _SLOW = 1.0  # seconds of waiting after which the peers are asked where they are
+_IN_STEP = "All ranks of a group must make the same calls, in the same order"
 
 chosen_timeout: float | None = None
 
@@ -45,17 +47,18 @@ class Watchdog:
         self.me, self.line = me, line
         self.changed = threading.Condition()
         self.present: dict[int, News] = {}
-        self.finished: dict[int, dict[str, int]] = {}  # with how many calls each made on each channel
+        self.finished: dict[int, News] = {}  # with their counts and digests
         self.exited: set[int] = set()
         self.coordinator: str | None = None
         self.starting: set[int] = set()  # the ranks that want JAX's runtime, which takes all of them
         self.counts: Counter[str] = Counter()
+        self.digests: Counter[str] = Counter()  # of all calls on each channel
         self.latest: dict[str, Wait] = {}
         self.positions: dict[tuple[str, int], tuple[int, str | None]] = {}  # by channel and peer
         self.asked: dict[str, int] = {}  # the last call on each channel that a peer wants to hear of
         self.waits: dict[Wait, None] = {}
         self._stopping = threading.Lock()
-        line.tell(kind="hello", rank=me.rank, address=line.connection.getsockname()[0])
+        line.tell(kind="hello", rank=me.rank, size=me.size, address=line.connection.getsockname()[0])
         in_background(self._listen)
         in_background(self._patrol)
 
@@ -66,13 +69,21 @@ class Watchdog:
         with self.changed:
             return bool(self.changed.wait_for(condition, seconds))
 
+    def is_stopping(self) -> bool:
+        return self._stopping.locked()
+
     def is_over(self) -> bool:
         return len(self.finished.keys() | self.exited) == self.me.size
 
-    def drain(self) -> None:
-        """Wait for the calls that are still under way."""
+    def conclude(self) -> None:
+        """All have finished. Wait for the calls still under way, and see that the ranks made the same."""
         while not all(wait.is_done() for wait in list(self.waits)):
             time.sleep(0.001)
+        for peer, news in self.finished.items():
+            for channel in self.digests.keys() & news["digests"].keys():
+                is_level = news["counts"][channel] == self.counts[channel]
+                if is_level and news["digests"][channel] != self.digests[channel]:
+                    self.fail(f"{named([self.me.rank, peer])} made different calls. {_IN_STEP}", peer)
 
     def _listen(self) -> None:
         for news in self.line:
@@ -93,7 +104,7 @@ class Watchdog:
             self.starting.add(rank)
             self.coordinator = news["coordinator"] or self.coordinator
         elif kind == "finished":
-            self.finished[rank] = news["counts"]
+            self.finished[rank] = news
         elif kind == "exited":
             self.exited.add(rank)
         elif kind == "position":
@@ -117,20 +128,34 @@ class Watchdog:
                 else:
                     wait.inspect()
 
-    def fail(self, reason: str, culprit: int | None = None, status: int = 1) -> NoReturn:
-        """End the job."""
-        self.line.tell(kind="failed", rank=self.me.rank if culprit is None else culprit, reason=reason)
-        self._stop(reason, status, is_leaving=culprit is None)
+    def fail(self, reason: str, culprit: int | None = None) -> NoReturn:
+        """End the job, because of this rank or of `culprit`."""
+        self._stop(reason, self.me.rank if culprit is None else culprit)
 
-    def _stop(self, reason: str, status: int = 1, *, is_leaving: bool = False) -> NoReturn:
-        is_supervised = ranks.LIFELINE in os.environ
-        if self._stopping.acquire(blocking=False):
-            if not is_supervised:  # a launcher says it once for all
+    def leave(self, reason: str, status: int) -> NoReturn:
+        """End the job, because this process is exiting."""
+        if not self._stopping.acquire(blocking=False):
+            self._exit(1)
+        self._report(reason, self.me.rank)
+        self._exit(status)
+
+    def _stop(self, reason: str, culprit: int | None = None) -> NoReturn:
+        self._stopping.acquire()  # never released: the first reason is the one
+        self._report(reason, culprit)
+        if callable(signal.getsignal(signal.SIGTERM)):
+            if not ranks.is_supervised():
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(GRACE)
+        self._exit(1)
+
+    def _report(self, reason: str, culprit: int | None) -> None:
+        if culprit is not None:
+            self.line.tell(kind="failed", rank=culprit, reason=reason)
+        if not ranks.is_supervised():  # a launcher says it once for all
+            with contextlib.suppress(OSError):
                 os.write(2, f"jflow: rank {self.me.rank} stops, because {reason}\n".encode())
-            if callable(signal.getsignal(signal.SIGTERM)) and not is_leaving:
-                if not is_supervised:
-                    os.kill(os.getpid(), signal.SIGTERM)
-                time.sleep(GRACE)
+
+    def _exit(self, status: int) -> NoReturn:
         in_background(_flush).join(1)  # another thread may be stuck in a write
         time.sleep(0.2 if self.me.rank == 0 else 0)  # JAX aborts the others, unheard, once rank 0 is gone
         os._exit(status)
@@ -151,23 +176,29 @@ class Wait:
     Every one of them makes a `Wait` for the call, with the same `what`, or the job ends.
     """
 
-    def __init__(self, what: str, group: Sequence[int], channel: str | None = None) -> None:
+    def __init__(
+        self, what: str, group: Sequence[int], channel: str | None = None, *, timeout: float | None = None
+    ) -> None:
         assert watchdog is not None
-        self.dog, self.what = watchdog, what
+        self.dog, self.what, self.timeout = watchdog, what, timeout
         self.peers = [rank for rank in group if rank != watchdog.me.rank]
         self.channel = channel or str(sorted(group))
         self.signature = None if channel else what
         self.result: Any = None
         self.has_asked = self.is_launched = False
-        self.started = time.monotonic()
+        self.started: float | None = None
+        self.platform: str | None = None
         with watchdog.changed:
             self.count = watchdog.counts[self.channel] = watchdog.counts[self.channel] + 1
             watchdog.latest[self.channel] = self
+            if self.signature:
+                watchdog.digests[self.channel] = zlib.crc32(what.encode(), watchdog.digests[self.channel])
             if watchdog.asked.get(self.channel, 0) >= self.count:
                 self.announce(asks=False)
         watchdog.waits[self] = None
 
     def __enter__(self) -> Self:
+        self.started = time.monotonic()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -187,13 +218,12 @@ class Wait:
 
     def lasts_until(self, array: Any) -> None:
         """Go on watching after the block, until this result is ready. Nothing may donate it."""
-        self.result = array
+        self.result, self.platform = array, next(iter(array.devices())).platform
 
     def is_done(self) -> bool:
         result = self.result
         try:
             if self.is_launched and (result is None or result.is_ready()):
-                self.result = None
                 return result is None or result.block_until_ready() is not None
         except jax.errors.JaxRuntimeError as error:
             self.__exit__(None, error, None)
@@ -214,25 +244,24 @@ class Wait:
         for peer in self.peers:
             count, signature = self._position(peer)
             if count == self.count and signature != self.signature:
-                self.dog.fail(
-                    f"rank {self.dog.me.rank} calls {self.what} where rank {peer} calls {signature}. "
-                    "All ranks of a group must make the same calls, in the same order",
-                    peer,
-                )
+                calls = f"rank {self.dog.me.rank} calls {self.what} where rank {peer} calls {signature}"
+                self.dog.fail(f"{calls}. {_IN_STEP}", peer)
 
     def inspect(self) -> None:
+        if self.started is None:
+            return
         dog, waited = self.dog, time.monotonic() - self.started
         for peer in self.peers:
-            if peer in dog.finished and dog.finished[peer].get(self.channel, 0) < self.count:
+            if peer in dog.finished and dog.finished[peer]["counts"].get(self.channel, 0) < self.count:
                 dog.fail(f"rank {peer} exited while rank {dog.me.rank} waits for it in {self.what}", peer)
         self._compare()
-        limit = timeout()
+        limit = self.timeout or timeout()
         if not self.has_asked and waited > min(_SLOW, limit / 2):
             self.announce(asks=True)
         elif waited > limit:
             absent = self._absent() or self.peers
             dog.fail(
-                f"rank {dog.me.rank} timed out after {limit:g} s in {self.what}, waiting for {named(absent)}. "
-                "If it is only slow, raise JFLOW_TIMEOUT",
+                f"rank {dog.me.rank} timed out after {limit:g} s in {self.what}, "
+                f"waiting for {named(absent)}. If it is only slow, raise JFLOW_TIMEOUT",
                 absent[0],
             )

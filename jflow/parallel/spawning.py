@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -20,8 +21,8 @@ from jflow.parallel.supervisor import Child, Supervisor, detach_from_terminal
 def spawn(fn: Callable[..., Any], nprocs: int = 1, args: Sequence[Any] = ()) -> list[Any]:
     """Call `fn(rank, *args)` in each of `nprocs` new processes, and return their results in rank order.
 
-    All three are pickled, so `fn` must be defined at the top of a module. If a rank fails, the others are
-    ended and `RankFailedError` is raised.
+    An `fn` with no parameter for the rank gets `args` alone. Everything is pickled, so `fn` must be defined
+    at the top of a module. If a rank fails, the others are ended and `RankFailedError` is raised.
     """
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a positive integer, not {nprocs!r}")
@@ -54,12 +55,20 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def _takes(fn: Callable[..., Any], *args: Any) -> bool:
+    try:
+        inspect.signature(fn).bind(*args)
+    except TypeError:
+        return False
+    return True
+
+
 def _run(rank: int, folder: str) -> None:
     detach_from_terminal()
     devices.expect_job()
     try:
         fn, args = pickle.loads(Path(folder, "work").read_bytes())
-        Path(folder, str(rank)).write_bytes(pickle.dumps(fn(rank, *args)))
+        Path(folder, str(rank)).write_bytes(pickle.dumps(fn(*[rank] * _takes(fn, rank, *args), *args)))
     except Exception as error:
         membership.note_failure(error)
         raise

@@ -45,11 +45,11 @@ class Supervisor:
         self.per_node, self.nodes, self.node, self.master = per_node, nodes, node, (host, port)
         if nodes == 1:
             host, port = ranks.LOOPBACK, 0
-        self.hub = Hub(host, port) if node == 0 else None
+        self.hub = Hub(host, port, nodes * per_node) if node == 0 else None
         self.lifeline = host, self.hub.port if self.hub else port
         self.line = Line.to(*self.lifeline, watchdog.timeout())
         self.ranks = range(node * per_node, (node + 1) * per_node)
-        self.line.tell(kind="hello", rank=None, ranks=list(self.ranks))
+        self.line.tell(kind="hello", rank=None, size=nodes * per_node, ranks=list(self.ranks))
         self.children: dict[int, Child] = {}
         self.exited: set[int] = set()
         self.failure: News | None = None

@@ -1,5 +1,7 @@
+import contextlib
 import inspect
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -68,3 +70,12 @@ class Jobs:
 @pytest.fixture
 def run_ranks(tmp_path):
     return Jobs(tmp_path)
+
+
+@pytest.fixture
+def free_port():
+    """It and the next, which a job under torchrun takes too."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe, contextlib.suppress(OSError, OverflowError):
+            socket.create_server(("127.0.0.1", probe.getsockname()[1] + 1)).close()
+            return probe.getsockname()[1]

@@ -1,0 +1,4 @@
+"""Communication between ranks: `send`, `recv` and the collectives."""
+
+# ruff: noqa: F403
+from jflow.parallel.comm import *
