@@ -12,7 +12,7 @@ from typing import Any
 from jflow.core.copying import converted
 from jflow.core.derive import attach, method
 from jflow.core.tensor import Tensor, wrap
-from jflow.engine.backward import run_backward
+from jflow.engine.backward import passes, run_backward
 from jflow.engine.binding import Static, binder
 from jflow.engine.calls import Call
 from jflow.engine.recording import record
@@ -129,13 +129,13 @@ def backward(
         with scaled_losses(None):  # a backward pass inside this one has scaled gradients already
             return backward([*map(scale, listed(tensors))], gradient, retain_graph, create_graph, inputs)
     targets = None if inputs is None else list(dict.fromkeys(listed(inputs)))
-    for target, grad in zip(
-        targets or (), differentiate(tensors, gradient, targets, retain_graph, create_graph)
-    ):
-        if grad is not None and target.is_leaf:
-            target._leaf.backward([grad], create_graph, False)
-        elif grad is not None and not _retains_grad(target):
-            target._accumulate(grad)
+    with passes:
+        found = differentiate(tensors, gradient, targets, retain_graph, create_graph)
+        for target, grad in zip(targets or (), found):
+            if grad is not None and target.is_leaf:
+                target._leaf.backward([grad], create_graph, False)
+            elif grad is not None and not _retains_grad(target):
+                target._accumulate(grad)
 
 
 @method

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
+from contextvars import ContextVar
 from itertools import zip_longest
 from typing import Any
 
@@ -77,10 +78,12 @@ class Site:
 
 
 _sites: dict[Any, Site] = {}
+# Tells apart the many programs that one line may launch at every step, as it does with `SyncBatchNorm`s.
+section: ContextVar[Any] = ContextVar("section", default=None)
 
 
 def current() -> Site:
     if len(_sites) >= _SITE_LIMIT:
         _sites.clear()
     frame = user_frame()
-    return _sites.setdefault((frame.f_code, frame.f_lineno), Site())
+    return _sites.setdefault((frame.f_code, frame.f_lineno, section.get()), Site())
