@@ -2,3 +2,4 @@
 
 # ruff: noqa: F403
 from jflow.parallel.comm import *
+from jflow.parallel.permuting import ppermute

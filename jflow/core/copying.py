@@ -14,6 +14,7 @@ from jflow.core.mutation import assign, is_leaf_or_its_view
 from jflow.core.tensor import Tensor, wrap
 from jflow.core.viewing import view_of
 from jflow.engine import devices
+from jflow.engine.levels import is_per_device
 from jflow.engine.scope import threads
 from jflow.engine.tape import move_tracked
 from jflow.engine.values import Value
@@ -78,7 +79,7 @@ def to(
             raise TypeError(f"to() takes a device, a dtype or a tensor, not {type(arg).__name__}")
     spec = self._storage.spec
     target = spec.device if device is None else devices.device(device)
-    if spec.device.is_global and not target.is_global:
+    if spec.device.is_global and not target.is_global and not is_per_device():
         if isinstance(device, int) or (isinstance(device, str) and ":" in device):
             raise RuntimeError(
                 f"a global tensor cannot go to the one device {target}; use to_global or to_local"
@@ -160,7 +161,7 @@ def as_source(target: Tensor, source: Any) -> Tensor:
     if not isinstance(source, Tensor):
         own = dtypes.BY_NUMPY.get(source.dtype) if isinstance(source, np.ndarray) else None
         source = factories.tensor(source, own if own and own.bytes < target.dtype.bytes else target.dtype)
-    elif source.is_global != target.is_global and (source.is_global or source.ndim):
+    elif source.is_global != target.is_global and (source.is_global or source.ndim) and not is_per_device():
         raise RuntimeError(
             f"cannot copy from {source.device} to {target.device}, since one tensor is global and the other "
             "local; use to_global or to_local"

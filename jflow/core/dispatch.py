@@ -15,6 +15,7 @@ from jflow.engine import schedule
 from jflow.engine.binding import OpCall, Static, binder
 from jflow.engine.conditions import record_unless
 from jflow.engine.devices import CPU, device
+from jflow.engine.levels import is_per_device
 from jflow.engine.recording import evaluate, record
 from jflow.engine.scope import threads
 from jflow.engine.tape import CallNode, Edge, move_tracked
@@ -62,7 +63,7 @@ def apply(op: Op, args: Sequence[Any], placement: device | None = None) -> Any:
         for at, value in zip(call.updated, outputs[-len(call.updated) :]):
             storage = tensors[at]._storage
             if storage.value is values[at]:
-                storage.value = value
+                storage.value = value if value.level is None else value.level.store(storage, value)
             else:
                 storage.write(tensors[at]._layout, value)
         del outputs[-len(call.updated) :]
@@ -123,12 +124,17 @@ def _plain_arguments(op: Op, args: Sequence[Any], placement: device | None) -> t
         t for arg in plain for t in (arg if isinstance(arg, list | tuple) else [arg]) if isinstance(t, Tensor)
     ]
     target = placement or _meeting_place([tensor.device for tensor in tensors])
+    mixes = is_per_device()  # there every tensor is on the same device, whatever it says
+    if mixes and placement is None:
+        target = _label(op, plain, tensors)
 
     def placed(arg: Any, role: Role) -> Any:
         if isinstance(arg, list | tuple):
             return _rebuilt(arg, [placed(each, role) for each in arg])
         if not isinstance(arg, Tensor) or arg.device is target:
             return arg
+        if mixes and role is not Role.STATE:
+            return moved(arg, target)
         if target.is_global and (arg.device is not CPU or arg.ndim or role is Role.STATE):
             raise RuntimeError(
                 f"{op.name}: expected all tensors on one placement, but got {target} and {arg.device}; "
@@ -139,7 +145,7 @@ def _plain_arguments(op: Op, args: Sequence[Any], placement: device | None) -> t
                 f"{op.name}: expected all tensors on one device, but got {target} and {arg.device}; "
                 "move one with .to(device)"
             )
-        return wrap(*move_tracked((arg._read(), arg._history() if threads.grad_enabled else None), target))
+        return moved(arg, target)
 
     return [placed(arg, role) for arg, role in zip(plain, op.roles.values())], target
 
@@ -147,6 +153,20 @@ def _plain_arguments(op: Op, args: Sequence[Any], placement: device | None) -> t
 def _meeting_place(places: list[device]) -> device:
     """The first placement or, without one, the first GPU."""
     return max(places, key=lambda place: (place.is_global, place is not CPU), default=CPU)
+
+
+def _label(op: Op, args: Sequence[Any], tensors: list[Tensor]) -> device:
+    """In per-device code: the device of what the op updates, or else a local one if there is any."""
+    for arg, role in zip(args, op.roles.values()):
+        for state in (arg if isinstance(arg, _LISTS) else [arg]) if role is Role.STATE else ():
+            if isinstance(state, Tensor):
+                return state.device
+    places = [tensor.device for tensor in tensors]
+    return _meeting_place([place for place in places if not place.is_global] or places)
+
+
+def moved(tensor: Tensor, target: device) -> Tensor:
+    return wrap(*move_tracked((tensor._read(), tensor._history() if threads.grad_enabled else None), target))
 
 
 def _rebuilt(sequence: Any, items: list[Any]) -> Any:

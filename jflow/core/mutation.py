@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from jflow.core.dispatch import apply
+from jflow.core.dispatch import apply, moved
 from jflow.core.family import write_edge
 from jflow.core.tensor import Tensor
+from jflow.engine.levels import is_per_device
 from jflow.engine.scope import threads
 from jflow.ops import creation
 from jflow.ops.promotion import can_cast
@@ -51,6 +52,8 @@ def assign_result(target: Tensor, result: Tensor, name: str) -> Tensor:
             raise RuntimeError(
                 f"{name}: a result of shape {found.shape} does not fit a tensor of shape {wanted.shape}"
             )
+        if found.device is not wanted.device and is_per_device():
+            return assign_result(target, moved(result, wanted.device), name)
         if found.device is not wanted.device:
             raise RuntimeError(f"{name}: a result on {found.device} does not fit a tensor on {wanted.device}")
         if not can_cast(found.dtype, wanted.dtype):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
-from jflow.engine.backward import run_backward
-from jflow.engine.tape import Edge, Node, Tracked
+from jflow.engine.backward import Walk, add, run_backward
+from jflow.engine.levels import Level
+from jflow.engine.tape import Edge, Node, Tracked, orders
 from jflow.engine.values import Value
 from jflow.ops.arrays import is_inexact
 
@@ -55,3 +57,37 @@ def pull(
     roots = [(edge, seed) for edge, seed in seeds if edge]
     found = run_backward(roots, list(filter(None, inputs)), create_graph, True)
     return [edge and found.get(edge) for edge in inputs]
+
+
+class TapedLevel(Level):
+    """A level that knows which of the tape's nodes were made inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spans: list[range] = []
+
+    def __enter__(self) -> Self:
+        self._spans.append(range(-sys.maxsize, next(orders)))
+        return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._spans[-1] = range(next(orders), self._spans[-1].stop)
+
+    def has_taped(self, node: Node) -> bool:
+        return any(node.order in span for span in self._spans)
+
+
+class WalkTo(Walk):
+    """It stops short of `ends`, whose hooks are for the walk outside to run."""
+
+    def __init__(self, ends: list[Edge], create_graph: bool) -> None:
+        super().__init__(None, create_graph, retain=True)
+        self.ends = set(ends)
+
+    def send(self, gradients: Iterable[tuple[Edge, Tracked | None]]) -> None:
+        for edge, grad in gradients:
+            if edge not in self.ends:
+                super().send([(edge, grad)])
+            elif grad is not None:
+                self.found[edge] = add(self.found[edge], grad) if edge in self.found else grad

@@ -96,7 +96,7 @@ class Storage:
         """Put `value`, which nothing else has written, in place of the elements in `layout`, or of all."""
         with lock:
             if value.level is not None:
-                self.admit(value)
+                value.level.admit_write(self.epoch)
             if self.buffer is not None:
                 self.leave_window()
                 self.value, self.buffer, self._is_shared = self._copy_buffer(), None, None
@@ -111,16 +111,13 @@ class Storage:
                 if layout is not None:
                     call, starts = write_call(self.spec, layout)
                     (value,) = record(call, [self.value, value], starts)
-            if self.value.level is None:
-                if self.spec.device.is_global:
+            if value.level is not None:
+                value = value.level.store(self, value)
+            elif self.value.level is None:
+                if self.spec.device.is_global and value.level is None:
                     value = succeeding(self.value, value)
                 replace(self.value, value)
             self.value = value
-
-    def admit(self, value: Value) -> None:
-        """Refuse a transform's value, if this storage would carry it out of the transform."""
-        if value.level is not None and self.epoch < value.level.epoch:
-            raise value.level.unwritable()
 
     def is_on_host(self) -> bool:
         return self.memory is not None or (self.spec.device is CPU and transfers.is_on_host(self.value))

@@ -78,7 +78,8 @@ class Tensor(Methods):
     @property
     def _level(self) -> Level | None:
         """The transform inside which alone it has a meaning."""
-        return self._storage.value and self._storage.value.level
+        value = self._storage.value
+        return value.level if value and value.level and value.level.confines(value) else None
 
     @property
     def _spec(self) -> Spec:
@@ -283,13 +284,15 @@ class Tensor(Methods):
 
     def _sbp_of_likes(self) -> Sbps:
         """For a new tensor that goes with this global one, such as its gradient."""
+        if self._edge is not None and (chosen := getattr(self._edge[0], "sbps", None)):
+            return chosen
         return tuple(each if each.kind == "split" else broadcast for each in sbp_of(self._read()))
 
     def _accumulate(self, gradient: Tracked) -> None:
         with lock:
             grad = self._grad
             if gradient[0].level is not None:
-                self._storage.admit(gradient[0])
+                gradient[0].level.accumulates(self)
             if gradient[0].spec is not self._storage.spec:
                 _check_gradient(self._spec, gradient[0].spec)
             if grad is None:
@@ -306,6 +309,8 @@ class Tensor(Methods):
 
 class Leaf(Node):
     """Where the tape ends, in a tensor's `.grad`."""
+
+    sbps: Sbps | None = None  # for the gradient and the optimizer's state, in place of the tensor's own
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(())

@@ -13,6 +13,7 @@ from jflow.engine.devices import device
 from jflow.engine.errors import user_line
 from jflow.engine.graph import Node
 from jflow.engine.interrupts import uninterrupted
+from jflow.engine.levels import is_per_device, stack
 from jflow.engine.program import Program, Wiring, wire
 from jflow.engine.scope import NODE_LIMIT, lock, threads
 from jflow.engine.stages import Exchange, Stage, issue, move_call, region_of
@@ -220,7 +221,9 @@ class outside:
     def __enter__(self) -> None:
         scope = threads.scope
         self.capture, scope.capture = scope.capture, None
+        self.levels, stack.levels = stack.levels, [] if is_per_device() else stack.levels
 
     def __exit__(self, *_: object) -> None:
+        stack.levels = self.levels
         if self.capture is not None and not self.capture.is_released:
             self.capture.scope.capture = self.capture

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from jflow.engine.values import Numbers, Spec, Value
@@ -36,6 +37,7 @@ class Level:
 
     name: str
     random: RandomState | None = None  # it takes the place of every generator
+    is_per_device = False  # it is the outermost level, takes every call, and lets tensors of any devices meet
 
     def __init__(self) -> None:
         self.epoch = clock.epoch = clock.epoch + 1
@@ -57,6 +59,23 @@ class Level:
     def key(self, drawn: tuple[Any, Any]) -> tuple[Any, Any]:
         """The random key to use here, in place of the one `drawn` outside."""
         raise NotImplementedError
+
+    def admit_write(self, epoch: int) -> None:
+        """Refuse to let a storage of that epoch carry one of this level's values out of it."""
+        if epoch < self.epoch:
+            raise self.unwritable()
+
+    def store(self, storage: Any, value: Any) -> Value:
+        """What a storage is to hold when it is given one of this level's values."""
+        return value
+
+    def accumulates(self, leaf: Any) -> None:
+        """A tensor is about to add one of this level's values to its `.grad`."""
+        self.admit_write(leaf._storage.epoch)
+
+    def confines(self, value: Value) -> bool:
+        """Whether one of its values cannot simply be read."""
+        return True
 
     def unreadable(self) -> str:
         raise NotImplementedError
@@ -87,7 +106,24 @@ class Lifted(Value):
 def innermost(values: Sequence[Value]) -> Level | None:
     """The level that a call on `values` is for, if any."""
     for level in reversed(stack.levels):
+        if level.is_per_device:
+            return level
         for value in values:
             if value.level is level:
                 return level
     return None
+
+
+def is_per_device() -> bool:
+    """Whether this is code that every device runs."""
+    return bool(stack.levels) and stack.levels[0].is_per_device
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """In this block, no level is in force."""
+    levels, stack.levels = stack.levels, []
+    try:
+        yield
+    finally:
+        stack.levels = levels

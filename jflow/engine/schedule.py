@@ -26,7 +26,10 @@ def compute(values: Iterable[Value]) -> None:
 
 def run_pending() -> None:
     """Launch all of this thread's pending work, and do not wait for it."""
-    _run_scope(threads.scope)
+    if threads.scope.is_due is None:
+        _run_scope(threads.scope)
+    else:
+        threads.scope.is_due = True
 
 
 def synchronize() -> None:

@@ -27,6 +27,7 @@ class Scope:
         self.capture: Capture | None = None  # while there is one, new work goes there and not into graphs
         self.journal: list[Any] | None = None  # under `checkpoint`: each recorded call, and each tape node
         self.in_module = False
+        self.is_due: bool | None = None  # inside a mapped function: whether to run when that returns
         self.error: Exception | None = None  # what one of its launches reported, until it is raised
         self.restart()
         with lock:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jflow.engine import launches, schedule
 from jflow.engine.devices import CPU, SMALL_TRANSFER, device
-from jflow.engine.levels import stack
+from jflow.engine.levels import innermost, stack
 from jflow.engine.placements import placement
 from jflow.engine.scope import threads
 from jflow.engine.values import Value
@@ -51,8 +51,10 @@ def fetch(value: Value) -> Any:
 
 def move(value: Value, target: device) -> Value:
     """A new value with the same elements, on `target`. One that was not global is broadcast there."""
-    if value.level is not None and value.level in stack.levels:
-        return value.level.move(value, target)
+    if stack.levels and (level := innermost([value])):
+        return level.move(value, target)
+    if value.level is not None:
+        value.check()
     if target.is_global or value.spec.device.is_global:
         return placement.network.move(value, target)
     capture = threads.scope.capture

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, wraps
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,16 @@ from jflow.core import functions, trees
 from jflow.core.dispatch import apply
 from jflow.core.factories import arange
 from jflow.core.mutation import assign
-from jflow.core.nesting import inlets
+from jflow.core.nesting import TapedLevel, WalkTo, inlets
 from jflow.core.tensor import Tensor, wrap
 from jflow.engine import schedule, transfers
-from jflow.engine.backward import Walk, add
 from jflow.engine.binding import Static, binder
 from jflow.engine.calls import Call
 from jflow.engine.devices import device
 from jflow.engine.levels import Level, Lifted
 from jflow.engine.recording import record
 from jflow.engine.scope import threads
-from jflow.engine.tape import Edge, Node, Tracked, orders
+from jflow.engine.tape import Edge, Node, Tracked
 from jflow.engine.values import Numbers, Spec, Value
 from jflow.ops import creation
 from jflow.ops.context import context
@@ -67,22 +66,13 @@ class Batched(Lifted):
         self.whole = whole
 
 
-class Batch(Level):
+class Batch(TapedLevel):
     name = "vmap"
 
     def __init__(self, size: int, randomness: str, first_keys: list[Any]) -> None:
         super().__init__()
         self.size, self.randomness = size, randomness
         self.first_keys, self.draws = first_keys, 0
-        self.spans: list[range] = []  # the orders of the nodes that were taped inside
-
-    def __enter__(self) -> Self:
-        self.start = next(orders)
-        return super().__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        super().__exit__()
-        self.spans.append(range(next(orders), self.start))
 
     def sample(self, whole: Value) -> Value:
         spec = whole.spec
@@ -110,7 +100,7 @@ class Batch(Level):
         return isinstance(node, Entrance) and node.level is self
 
     def _is_inside(self, node: Node) -> bool:
-        return not self.is_entrance(node) and any(node.order in span for span in self.spans)
+        return not self.is_entrance(node) and self.has_taped(node)
 
     def record(self, call: Call, values: list[Any], numbers: Numbers | None) -> list[Value]:
         mapped = tuple([value.level is self for value in values])
@@ -179,7 +169,7 @@ class Exit(Node):
         level, roots = self.level, self.roots
         if roots is None:
             raise self.released()
-        walk = _Inside(self.inlets, create_graph)
+        walk = WalkTo(self.inlets, create_graph)
         with level:
             walk.run([(root, level.admit(*grad)) for root, grad in zip(roots, grads) if root and grad])
         self.roots = roots if retain else None
@@ -189,21 +179,6 @@ class Exit(Node):
                 total = wrap(*grad).sum(0)
                 found[inlet] = total._read(), total._edge
         return map(found.get, self.inlets)
-
-
-class _Inside(Walk):
-    """It stops short of `inlets`, whose hooks are for the walk outside to run."""
-
-    def __init__(self, inlets: list[Edge], create_graph: bool) -> None:
-        super().__init__(None, create_graph, retain=True)
-        self.inlets = set(inlets)
-
-    def send(self, gradients: Iterable[tuple[Edge, Tracked | None]]) -> None:
-        for edge, grad in gradients:
-            if edge not in self.inlets:
-                super().send([(edge, grad)])
-            elif grad is not None:
-                self.found[edge] = add(self.found[edge], grad) if edge in self.found else grad
 
 
 def vmap(

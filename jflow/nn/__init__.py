@@ -80,7 +80,7 @@ from jflow.nn.modules.shape import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from jflow.nn.parallel import SyncBatchNorm
+from jflow.nn.parallel import DataParallel, SyncBatchNorm
 from jflow.nn.parameter import Parameter
 
 __all__ = [
@@ -110,6 +110,7 @@ __all__ = [
     "Conv2d",
     "Conv3d",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
