@@ -1,8 +1,10 @@
-"""Many gradients and buffers as a few flat arrays, which one launch sums over the ranks."""
+"""Many gradients and buffers as a few arrays, which one launch sums over the ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import zlib
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
@@ -20,28 +22,32 @@ from jflow.engine.values import Spec, Value
 from jflow.parallel.groups import ProcessGroup
 from jflow.parallel.programs import AXIS, GroupProgram, settle
 
+# Bytes. On a CPU, copying a larger array into a bucket and out again costs more than sending it by itself.
+_ALONE_ON_CPU = 2**20
+
 
 class Buckets:
     """Averages gradients, and copies the first rank's buffers, on one device.
 
     The parts that travel are the gradients, then the buffers, and last which gradients each rank has.
+    Those in `alone` travel as they are, and each list in `joined` as one flat array.
     """
 
     def __init__(
         self, gradients: tuple[Spec, ...], buffers: tuple[Spec, ...], group: ProcessGroup, limit: float
     ) -> None:
         self.gradients, self.buffers, self.group = gradients, buffers, group
-        self.device = (gradients or buffers)[0].device
-        self.parts = [*gradients, *buffers]
-        self.parts.append(Spec((len(gradients),), self.parts[0].dtype, self.device))
-        self.members = _fill(self.parts, limit)
+        first = (gradients or buffers)[0]
+        self.device = first.device
+        self.parts = parts = [*gradients, *buffers, Spec((len(gradients),), first.dtype, self.device)]
+        large = min(limit, _ALONE_ON_CPU if self.device.type == "cpu" else math.inf)
+        self.alone = [at for at, part in enumerate(parts[:-1]) if part.nbytes > large and part.dtype != bool]
+        self.joined = fill(parts, sorted({*range(len(parts))}.difference(self.alone)), limit)
         flat = [
-            Spec(
-                (sum(self.parts[at].size for at in each),), _summable(self.parts[each[0]].dtype), self.device
-            )
-            for each in self.members
+            Spec((sum(parts[at].size for at in each),), _summable(parts[each[0]].dtype), self.device)
+            for each in self.joined
         ]
-        self._sum, self._unpack = _Sum(self, flat), _Unpack(self, flat)
+        self._sum, self._unpack = _Sum(self, [*(parts[at] for at in self.alone), *flat]), _Unpack(self, flat)
         self._packs = lru_cache(maxsize=64)(lambda present: _Pack(self, present))
 
     def pack(self, gradients: Sequence[Value | None], buffers: Sequence[Value]) -> list[Value]:
@@ -51,20 +57,23 @@ class Buckets:
 
     def exchange(self, packed: list[Value]) -> tuple[list[Value], list[Value], Value]:
         """The mean gradients, the first rank's buffers, and for each gradient whether any rank had it."""
-        *parts, used = record(self._unpack, self._sum(packed), None)
+        sums = self._sum(packed)
+        *parts, used = record(self._unpack, sums[len(self.alone) :], None)
+        for at, value in zip(self.alone, sums):
+            parts.insert(at, value)
         return parts[: len(self.gradients)], parts[len(self.gradients) :], used
 
 
 buckets_for = lru_cache(maxsize=256)(Buckets)
 
 
-def _fill(parts: Sequence[Spec], limit: float) -> list[list[int]]:
-    """The positions of the parts in each bucket. A bucket has one dtype, and one part or `limit` bytes."""
+def fill(parts: Sequence[Spec], positions: Iterable[int], limit: float) -> list[list[int]]:
+    """The `positions` of parts with elements, in buckets of one dtype, and of one part or `limit` bytes."""
     buckets: list[list[int]] = []
     latest: dict[np.dtype, list[int]] = {}
     room: dict[np.dtype, float] = {}
-    for position, part in enumerate(parts):
-        if not part.size:
+    for position in positions:
+        if not (part := parts[position]).size:
             continue
         if part.dtype not in latest or part.nbytes > room[part.dtype]:
             latest[part.dtype], room[part.dtype] = [], limit
@@ -94,7 +103,8 @@ class _Pack(Call):
         parts += given if buckets.group.rank() == 0 else map(_neutral, given)
         parts.append(np.array(self.present, buckets.parts[-1].dtype))
         flat = [part.ravel().astype(_summable(part.dtype)) for part in parts]
-        return [jnp.concatenate([flat[at] for at in members]) for members in buckets.members]
+        joined = [jnp.concatenate([flat[at] for at in members]) for members in buckets.joined]
+        return [*(parts[at] for at in buckets.alone), *joined]
 
 
 def _neutral(like: Any) -> Any:
@@ -109,26 +119,25 @@ class _Unpack(Call):
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         specs = self.buckets.parts
-        parts = [jnp.zeros(spec.shape, spec.dtype) if not spec.size else None for spec in specs]
-        for array, members in zip(arrays, self.buckets.members):
+        parts = {at: jnp.zeros(spec.shape, spec.dtype) for at, spec in enumerate(specs) if not spec.size}
+        for array, members in zip(arrays, self.buckets.joined):
             for at, end in zip(members, accumulate(specs[at].size for at in members)):
                 spec = specs[at]
                 parts[at] = lax.slice(array, [end - spec.size], [end]).reshape(spec.shape).astype(spec.dtype)
-        *results, counts = parts
+        *results, counts = (parts[at] for at in sorted(parts))
         return [*results, counts != 0]
 
 
 class _Sum(Exchange):
-    """It works in place, since only it ever sees the buckets."""
-
     has_effects = True
 
     def __init__(self, buckets: Buckets, specs: Sequence[Spec]) -> None:
         super().__init__("average_gradients", buckets.device, specs, (), binder.settings)
-        self.outputs, self.ranks = tuple(specs), buckets.group.ranks
+        self.outputs, self.group = tuple(specs), buckets.group
+        layout = zlib.crc32(repr([buckets.parts, specs]).encode())  # ranks compare `what`
         self.what = (
             f"DistributedDataParallel's all_reduce({len(buckets.gradients)} gradients and "
-            f"{len(buckets.buffers)} buffers, as {self.describe_arguments()} on {self.device.type})"
+            f"{len(buckets.buffers)} buffers on {self.device.type}, layout {layout:08x})"
         )
 
     @cached_property
@@ -137,13 +146,17 @@ class _Sum(Exchange):
             return *lax.psum(arrays, AXIS), np.int32(0)
 
         inputs = [(spec.shape, spec.dtype) for spec in self.inputs]
-        return GroupProgram(run, inputs, self.device.type, self.ranks, donates=True)
+        # Only this ever sees its inputs. But on a CPU, XLA works in place by first copying them all aside.
+        donates = self.device.jax.platform != "cpu"
+        return GroupProgram(run, inputs, self.device.type, self.group.ranks, donates=donates)
 
     def perform(self, values: list[Value]) -> list[Value]:
         program = self.program
         settle(values)
         arrays = [value.array for value in values]
-        with together(self.what, self.ranks, first=program.is_new, inputs=arrays) as wait:
+        with together(
+            self.what, self.group.ranks, first=program.is_new, inputs=arrays, timeout=self.group.timeout
+        ) as wait:
             *results, token = program(*arrays)
             wait.lasts_until(token)
         return [Value.from_jax(result, self.device) for result in results]

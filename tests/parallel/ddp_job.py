@@ -581,6 +581,15 @@ def sync_batch_norm_compiled_and_checkpointed():
 
 
 @check
+def many_sync_batch_norms_on_one_line_are_no_storm_of_compiles():
+    layers = [(nn.Linear(width, width + 1), nn.SyncBatchNorm(width + 1)) for width in range(1, 11)]
+    with warnings.catch_warnings(action="error"):
+        nn.Sequential(*sum(layers, ()), nn.Tanh()).to(DEVICE)(
+            flow.randn(2, 1, device=DEVICE)
+        ).sum().backward()
+
+
+@check
 def sync_batch_norm_of_bfloat16_far_from_zero():
     x = 1000 + 8 * np.random.default_rng(0).normal(size=(SIZE, 16, 3)).astype("float32")
     whole = torch.tensor(x).bfloat16().flatten(0, 1)

@@ -188,10 +188,9 @@ def test_converting_keeps_tensors_modes_and_sharing():
 def test_buckets_hold_every_part_once_and_keep_to_their_limit(sizes, limit):
     specs = tuple(Spec((size,), np.dtype(code), CPU) for size, code in sizes)
     buckets = Buckets(specs, (), ProcessGroup((0, 1)), limit)
-    assert sorted(at for members in buckets.members for at in members) == [
-        at for at, part in enumerate(buckets.parts) if part.size
-    ]
-    for members in buckets.members:
+    placed = sorted([*buckets.alone, *(at for members in buckets.joined for at in members)])
+    assert placed == [at for at, part in enumerate(buckets.parts) if part.size]
+    for members in buckets.joined:
         parts = [buckets.parts[at] for at in members]
         assert len({part.dtype for part in parts}) == 1
         assert len(parts) == 1 or sum(part.nbytes for part in parts) <= limit

@@ -8,6 +8,7 @@ from jflow.autograd import Function
 from jflow.core import functions
 from jflow.core.dtypes import dtype as DType
 from jflow.core.tensor import Tensor, wrap
+from jflow.engine import sites
 from jflow.engine.devices import device as Device
 from jflow.nn.modules.module import Module
 from jflow.nn.modules.normalization import _BatchNorm
@@ -17,13 +18,17 @@ from jflow.parallel.groups import ProcessGroup, world
 
 class _SumOverRanks(Function):
     @staticmethod
-    def forward(ctx: Any, ranks: tuple[int, ...], own: Tensor) -> Tensor:
-        ctx.ranks = ranks
-        return wrap(collectives.all_reduce([own._read()], "sum", ProcessGroup(ranks))[0])
+    def forward(ctx: Any, group: ProcessGroup, layer: int, own: Tensor) -> Tensor:
+        ctx.group, ctx.layer = group, layer
+        token = sites.section.set(layer)
+        try:
+            return wrap(collectives.all_reduce([own._read()], "sum", group)[0])
+        finally:
+            sites.section.reset(token)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, _SumOverRanks.apply(ctx.ranks, grad)
+        return None, None, _SumOverRanks.apply(ctx.group, -ctx.layer, grad)
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -58,7 +63,7 @@ class SyncBatchNorm(_BatchNorm):
                 f"only the ranks of its process_group, {list(group.ranks)}, can train this layer"
             )
         own = functions.batch_part_moments(input, group.rank(), group.size())
-        moments = _SumOverRanks.apply(group.ranks, own)
+        moments = _SumOverRanks.apply(group, id(self), own)
         return functions.batch_norm_by_parts(
             input, moments, self.weight, self.bias, mean, var, count, self.momentum, self.eps
         )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count, zip_longest
 from typing import Any
+
+import numpy as np
 
 from jflow.core.tensor import Leaf, Tensor, wrap
 from jflow.distributed import all_gather_object
@@ -18,7 +21,7 @@ from jflow.engine.stages import Exchange
 from jflow.engine.values import Spec, Value
 from jflow.nn.modules.module import Module
 from jflow.parallel import collectives
-from jflow.parallel.buckets import buckets_for
+from jflow.parallel.buckets import buckets_for, fill
 from jflow.parallel.groups import ProcessGroup, world
 
 _HOOK = "DistributedDataParallel"  # one key, so a parameter answers to the latest wrapper alone
@@ -63,7 +66,7 @@ class Replica:
                 members = vars(module)
                 for name in members["_parameter_names"]:
                     parameters[members[name]] = None
-                for name in members["_buffer_names"]:
+                for name in members["_buffer_names"] if self.sends_buffers else ():
                     buffers[members[name]] = None
                 modules += map(members.__getitem__, members["_module_names"])
         parameters.pop(None, None)
@@ -73,7 +76,9 @@ class Replica:
                 parameter._leaf = Leaf(parameter)
             if parameter._leaf.after.get(_HOOK) is not self:
                 parameter._leaf.after[_HOOK] = self
-        return [each for each in parameters if each._edge], list(buffers) if self.sends_buffers else []
+        return [each for each in parameters if each._edge], [
+            each for each in buffers if each._storage.spec.size
+        ]
 
     # Starting
 
@@ -99,9 +104,17 @@ class Replica:
         self._broadcast([*(weights.values() if parameters else ()), *others.values()])
 
     def _broadcast(self, tensors: list[Tensor]) -> None:
-        values = collectives.broadcast([each._read() for each in tensors], self.group.ranks[0], self.group)
-        _write(tensors, values)
-        _launch(values)
+        """Through the host, since compiling for a model's every shape would take longer."""
+        specs = [each._spec for each in tensors]
+        for bucket in fill(specs, range(len(specs)), self.bucket_bytes):
+            flat = Value.from_host(
+                np.concatenate([transfers.peek(tensors[at]._read()).ravel() for at in bucket])
+            )
+            (sent,) = collectives.broadcast([flat], self.group.ranks[0], self.group)
+            ends = np.cumsum([specs[at].size for at in bucket])
+            for at, part in zip(bucket, np.split(transfers.peek(sent), ends)):
+                value = transfers.upload(part.reshape(specs[at].shape).copy(), specs[at].device)
+                tensors[at]._storage.write(tensors[at]._layout, value)
 
     # A step
 
@@ -109,7 +122,7 @@ class Replica:
         """A forward pass with gradients begins."""
         _, buffers = self._members()
         if training and self.is_owing and buffers:  # no backward pass has sent what the last one changed
-            self._broadcast(buffers)
+            self._share([], buffers)
         self.was_syncing = self.is_syncing
         self.is_owing |= training and self.is_syncing
 
@@ -121,18 +134,19 @@ class Replica:
         is_due = self.is_owing or (self.is_syncing if self.was_syncing is None else self.was_syncing)
         self.was_syncing, self.is_owing = None, False
         if is_due:
-            by_device: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
-            for kind, tensors in enumerate(self._members()):
-                for tensor in tensors:
-                    by_device.setdefault(tensor._storage.spec.device, ([], []))[kind].append(tensor)
-            for parameters, buffers in by_device.values():
-                self._average(parameters, buffers)
+            self._share(*self._members())
+
+    def _share(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
+        by_device: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for kind, tensors in enumerate([parameters, buffers]):
+            for tensor in tensors:
+                by_device[tensor._storage.spec.device][kind].append(tensor)
+        for members in by_device.values():
+            self._average(*members)
 
     def _average(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
         specs = (tuple([each._spec for each in tensors]) for tensors in (parameters, buffers))
         buckets = buckets_for(*specs, self.group, self.bucket_bytes)
-        if not buckets.members:  # only empty buffers are on this device
-            return
         grads = [parameter._grad for parameter in parameters]
         packed = buckets.pack(
             [None if grad is None else grad._read() for grad in grads], [each._read() for each in buffers]
@@ -146,14 +160,15 @@ class Replica:
                 grad._storage.value = mean
             elif grad is not None:
                 grad._storage.write(grad._layout, mean)
-        _write(buffers, copies)
+        for buffer, copy in zip(buffers, copies):
+            buffer._storage.write(buffer._layout, copy)
         missing = tuple([at for at, grad in enumerate(grads) if grad is None])
         if missing:
             for at, is_used in zip(missing, self._used_anywhere(missing, used)):
                 if is_used:
                     parameters[at]._grad = wrap(means[at])
         del used
-        _launch(means or copies)
+        _launch([*means, *copies])
 
     def _used_anywhere(self, missing: tuple[int, ...], used: Value) -> tuple[bool, ...]:
         """Which of the `missing` gradients some other rank has.
@@ -187,12 +202,6 @@ def _unaveraged(spec: Spec) -> Value:
 
 def _is_whole(tensor: Tensor) -> bool:
     return tensor._layout is None and tensor._storage.value is not None
-
-
-def _write(tensors: Sequence[Tensor], values: Sequence[Value]) -> None:
-    for tensor, value in zip(tensors, values):
-        if value.spec.size:
-            tensor._storage.write(tensor._layout, value)
 
 
 def _launch(values: Sequence[Value]) -> None:
