@@ -98,8 +98,10 @@ def recv(
     tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0, group_src: int | None = None
 ) -> int:
     """Fill `tensor`, and return the sender's rank."""
-    irecv(tensor, src, group, tag, group_src).wait()
-    return sender(src, group_src, group) if member_of(group) else -1
+    if not member_of(group):
+        return -1
+    _Receipt(local(tensor), src := sender(src, group_src, group), tag).is_completed()
+    return src
 
 
 class P2POp(NamedTuple):

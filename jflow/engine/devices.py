@@ -55,10 +55,10 @@ def _start() -> dict[str, list[Any]]:
     hosts = jax.local_devices(backend="cpu") if has_cpu else []
     gpus = [found for found in default if found.platform == "gpu"]
     gpus = hosts[1 : _VIRTUAL + 1] if _VIRTUAL else gpus
-    if in_job and gpus:
-        me = ranks.identity()
+    if (me := ranks.identity()).size > 1 and gpus:
+        own = gpus[0 if in_job else me.local_rank % len(gpus)]  # a rank's child uses the rank's card
         count = max(me.local_rank + 1, me.size // (me.nodes or me.size))
-        gpus = [gpus[0] if index == me.local_rank else None for index in range(count)]
+        gpus = [own if index == me.local_rank else None for index in range(count)]
     return {"cpu": hosts[:1], "cuda": gpus}
 
 

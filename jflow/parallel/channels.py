@@ -10,6 +10,7 @@ from __future__ import annotations
 import queue
 import struct
 import threading
+from collections import deque
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from jflow.parallel.programs import AXIS, GroupProgram, as_bits, resident
 
 PACKET = 2**12  # bytes
 _PADDED = 2**17  # a shorter message is padded to a power of two, so that a new length compiles nothing
+_FORECAST, _REPEATS = 2**23, 3  # bytes, and how often a size must repeat to be expected again
 _HEAD = struct.Struct("<qBBBx4x")  # tag, dtype, whether it is on a GPU, and how many sizes follow
 _BYTE = np.dtype(np.uint8)
 _DTYPES = [each.numpy for each in dtypes.ALL]
@@ -42,59 +44,107 @@ class Message(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def program(pair: tuple[int, int], route: Any, shape: Any, dtype: np.dtype, type: str) -> GroupProgram:
-    def permute(array: Any) -> tuple[Any]:
-        return (lax.ppermute(as_bits(array), AXIS, route).view(dtype),)
+def gpu_program(pair: tuple[int, int], shape: tuple[int, ...], dtype: np.dtype) -> GroupProgram:
+    def permute(array: Any) -> list[Any]:
+        return [lax.ppermute(as_bits(array), AXIS, _FORWARD).view(dtype)]
 
-    return GroupProgram(permute, [(shape, dtype)], type, pair)
+    return GroupProgram(permute, [(shape, dtype)], "cuda", pair)
+
+
+@lru_cache(maxsize=256)
+def host_program(pair: tuple[int, int], sizes: tuple[int, ...], route: Any) -> GroupProgram:
+    """It moves arrays of bytes between two hosts."""
+
+    def permute(*arrays: Any) -> list[Any]:
+        return [lax.ppermute(array, AXIS, route) for array in arrays]
+
+    return GroupProgram(permute, [((size,), _BYTE) for size in sizes], "post", pair)
+
+
+def _misalignment(array: Any) -> int:
+    """JAX uses NumPy's memory without a copy only if this is 0."""
+    return -array.__array_interface__["data"][0] % 64
 
 
 def _aligned(size: int) -> Any:
-    """Bytes that JAX can use without a copy. They take no memory until they are written."""
+    """Bytes that take no memory until they are written."""
     room = np.empty(size + 64, _BYTE)
-    return room[-room.__array_interface__["data"][0] % 64 :][:size]
+    return room[_misalignment(room) :][:size]
+
+
+_blank = lru_cache(maxsize=16)(_aligned)  # what a rank passes where it only receives
 
 
 def _bytes_of(value: Value) -> Any:
     array = value.host if value.array is None else value.array
-    return np.ascontiguousarray(array).reshape(-1).view(_BYTE)
+    return np.ascontiguousarray(array).ravel().view(_BYTE)
 
 
 def _padded(size: int) -> int:
     return size if size >= _PADDED else 1 << (size - 1).bit_length()
 
 
+def _filled(data: Any, size: int) -> Any:
+    """`data` and zeros, as JAX takes them at once. A launch that waits for a copy joins a queue, and would
+    block the other channels there."""
+    if len(data) == size and not _misalignment(data):
+        return data
+    room = _aligned(size)
+    room[: len(data)], room[len(data) :] = data, 0
+    return room
+
+
+@lru_cache(maxsize=256)
+def _announcement(tag: int, spec: Spec) -> tuple[Any, int]:
+    """A packet, and where in it the elements would start."""
+    head = _HEAD.pack(tag, _DTYPES.index(spec.dtype), spec.device is not devices.CPU, len(spec.shape))
+    head += struct.pack(f"<{len(spec.shape)}q", *spec.shape)
+    return _filled(np.frombuffer(head, _BYTE), PACKET), len(head)
+
+
+@lru_cache(maxsize=256)
+def _announced(head: bytes) -> tuple[int, Spec]:
+    """The tag, and what the message is to this rank."""
+    tag, code, on_gpu, ndim = _HEAD.unpack_from(head)
+    place = devices.device("cuda") if on_gpu else devices.CPU
+    return tag, Spec(struct.unpack_from(f"<{ndim}q", head, _HEAD.size), _DTYPES[code], place)
+
+
 class Channel:
+    """What the two ends have in common. They stay in step by seeing the same messages."""
+
     def __init__(self, src: int, dst: int) -> None:
         self.pair, self.name = (src, dst), f"{src} to {dst}"
-        self.post = devices.device_of_rank("post", ranks.identity().rank)
         self.is_connected = False
-        self._blank = lru_cache(maxsize=16)(self._new_blank)
+        self.forecast: tuple[int, ...] = ()  # the size of what travels in one launch with the next packet
+        self._sizes: deque[int] = deque(maxlen=_REPEATS)
 
-    def _carrier(self, size: int, route: Any = _FORWARD) -> GroupProgram:
-        return program(self.pair, route, (size,), _BYTE, "post")
-
-    def _new_blank(self, size: int) -> Any:
-        """What the receiving side passes in. Nothing reads it."""
-        return self._carrier(size).spread(jax.device_put(_aligned(size), self.post).block_until_ready())
+    def _collect(self, *sizes: int, route: Any = _FORWARD) -> list[Any]:
+        """Take part in a launch, and contribute nothing."""
+        return list(map(np.asarray, host_program(self.pair, sizes, route).launch(*map(_blank, sizes))))
 
     def _connect(self, wait: Wait) -> None:
-        carrier, blank = self._carrier(PACKET), self._blank(PACKET)
+        host_program(self.pair, (PACKET,), _FORWARD)
         wait.meet()
-        carrier.launch(blank)[0].block_until_ready()
+        self._collect(PACKET)
         self.is_connected = True
+
+    def _expect_more_of(self, size: int) -> None:
+        """`size` is that of this message's body between hosts, or 0. A wrong forecast wastes as much."""
+        self._sizes.append(size)
+        self.forecast = (size,) if 0 < size <= _FORECAST and self._sizes.count(size) == _REPEATS else ()
 
     def _permute_on_gpus(self, array: Any) -> Any:
         """Both ranks launch it in their turn. The lower takes its turn first, so no cycle can form."""
-        carrier = program(self.pair, _FORWARD, array.shape, array.dtype, "cuda")
-        blank, lower = self._blank(PACKET), min(self.pair)
-        upwards = self._carrier(PACKET, _FORWARD if lower == self.pair[0] else _BACK)
-        if ranks.identity().rank != lower:
-            upwards.launch(blank)[0].block_until_ready()
+        carrier = gpu_program(self.pair, array.shape, array.dtype)
+        is_lower = ranks.identity().rank == min(self.pair)
+        upwards = _FORWARD if self.pair[0] < self.pair[1] else _BACK
+        if not is_lower:
+            self._collect(PACKET, route=upwards)
         with _turn:
-            if ranks.identity().rank == lower:
-                upwards.launch(blank)[0].block_until_ready()
-            self._carrier(PACKET, _BOTH).launch(blank)[0].block_until_ready()
+            if is_lower:
+                self._collect(PACKET, route=upwards)
+            self._collect(PACKET, route=_BOTH)
             return carrier(array)[0]
 
 
@@ -105,16 +155,15 @@ class Outbox(Channel):
         super().__init__(src, dst)
         self._queue: queue.SimpleQueue[tuple[Message, Wait]] = queue.SimpleQueue()
         self._ordering = threading.Lock()
-        self._packet = _aligned(PACKET)
         in_background(self._work)
 
-    def put(self, message: Message) -> None:
+    def put(self, message: Message, what: str) -> None:
         """Holding the value keeps its buffer from being donated."""
-        spec = message.value.spec
-        if spec.nbytes >= _PADDED:  # NumPy's memory is not aligned, and would be copied at every send
-            resident(message.value)
+        value, spec = message.value, message.value.spec
+        if value.array is None and spec.nbytes >= _PADDED and _misalignment(value.host):
+            resident(value)  # aligned once, and not at every send
         with self._ordering:
-            wait = Wait(f"send({spec}) to rank {self.pair[1]}", self.pair, self.name)
+            wait = Wait(what, self.pair, self.name)
             if spec.device is not devices.CPU:
                 guard.unsent.add(wait)
             self._queue.put((message, wait))
@@ -133,27 +182,24 @@ class Outbox(Channel):
                 result.block_until_ready()
 
     def _send(self, tag: int, value: Value) -> Any:
-        spec, packet = value.spec, self._packet
-        on_gpu, start = spec.device is not devices.CPU, _HEAD.size + 8 * len(spec.shape)
-        head = _HEAD.pack(tag, _DTYPES.index(spec.dtype), on_gpu, len(spec.shape))
-        packet.data[:start] = head + struct.pack(f"<{len(spec.shape)}q", *spec.shape)
+        """The result of the launch on the GPU, if there is one."""
+        spec, size, bodies, array = value.spec, 0, [], None
+        packet, start = _announcement(tag, spec)
         if start + spec.nbytes <= PACKET:
+            packet = _filled(packet[:start], PACKET)
             packet[start : start + spec.nbytes] = _bytes_of(value)
-            return self._transmit(packet)
-        if on_gpu:
-            array = resident(value).block_until_ready()
-            self._transmit(packet)
-            return self._permute_on_gpus(array)
-        data = _bytes_of(value)
-        if missing := _padded(len(data)) - len(data):
-            data = np.concatenate([data, np.zeros(missing, _BYTE)])
-        self._transmit(packet)
-        return self._transmit(data)
+        elif spec.device is devices.CPU:
+            bodies.append(_filled(_bytes_of(value), size := _padded(spec.nbytes)))
+        else:
+            array = (spec.device.put(value.host) if value.array is None else value.array).block_until_ready()
+        self._transmit(packet, *(bodies.pop() if each == size else _blank(each) for each in self.forecast))
+        if bodies:
+            self._transmit(*bodies)
+        self._expect_more_of(size)
+        return None if array is None else self._permute_on_gpus(array)
 
-    def _transmit(self, data: Any) -> None:
-        # A launch whose input is not ready would join a queue, and block the other channels there.
-        array = jax.device_put(data, self.post).block_until_ready()
-        self._carrier(len(data))(array)[0].block_until_ready()
+    def _transmit(self, *arrays: Any) -> None:
+        host_program(self.pair, tuple(map(len, arrays)), _FORWARD).launch(*arrays)[0].block_until_ready()
 
 
 class Inbox(Channel):
@@ -164,23 +210,20 @@ class Inbox(Channel):
         with Wait(f"recv from rank {self.pair[0]}", self.pair, self.name) as wait:
             if not self.is_connected:
                 self._connect(wait)
-            packet = self._collect(PACKET)
-            tag, code, on_gpu, ndim = _HEAD.unpack_from(packet.data)
-            shape, start = struct.unpack_from(f"<{ndim}q", packet.data, _HEAD.size), _HEAD.size + 8 * ndim
-            spec = Spec(shape, _DTYPES[code], devices.device("cuda") if on_gpu else devices.CPU)
+            packet, *along = self._collect(PACKET, *self.forecast)
+            start = _HEAD.size + 8 * _HEAD.unpack_from(packet)[-1]
+            (tag, spec), size, data = _announced(packet[:start].tobytes()), 0, None
             if start + spec.nbytes <= PACKET:
                 data = packet[start : start + spec.nbytes].copy()
-            elif on_gpu:
-                with jax.enable_x64(True):
-                    blank = jnp.zeros(shape, spec.dtype, device=spec.device.jax).block_until_ready()
-                array = self._permute_on_gpus(blank).block_until_ready()
-                return Message(tag, Value.from_jax(array, spec.device))
-            else:
-                data = self._collect(_padded(spec.nbytes))[: spec.nbytes]
-        return Message(tag, Value.from_host(data.view(spec.dtype).reshape(shape), spec.device))
-
-    def _collect(self, size: int) -> Any:
-        return np.asarray(self._carrier(size).launch(self._blank(size))[0])
+            elif spec.device is devices.CPU:
+                size = _padded(spec.nbytes)
+                data = (along if self.forecast == (size,) else self._collect(size))[0][: spec.nbytes]
+            self._expect_more_of(size)
+            if data is not None:
+                return Message(tag, Value.from_host(data.view(spec.dtype).reshape(spec.shape), spec.device))
+            with jax.enable_x64(True):
+                blank = jnp.zeros(spec.shape, spec.dtype, device=spec.device.jax).block_until_ready()
+            return Message(tag, Value.from_jax(self._permute_on_gpus(blank).block_until_ready(), spec.device))
 
 
 outbox, inbox = cache(Outbox), cache(Inbox)

@@ -65,7 +65,7 @@ def require_size(whole: Tensor, part: Tensor, count: int) -> None:
 
 
 def _user_tag(tag: int) -> int:
-    if not isinstance(tag, Integral) or not 0 <= tag < 2**63:
+    if not isinstance(tag, (int, Integral)) or not 0 <= tag < 2**63:
         raise ValueError(f"tag must be an integer that is not negative, not {tag!r}")
     return int(tag)
 
@@ -90,6 +90,7 @@ def recv(
     tag: int = 0,
 ) -> Tensor:
     """The next tensor from rank `src`, in `out` if that is given. Another shape or dtype is an error."""
+    tag = _user_tag(tag)
     sizes = None if shape is None else tuple(map(int, shape))
     kind = None if dtype is None else dtypes.of(dtype).numpy
     place = None if device is None else devices.device(device)
@@ -98,11 +99,11 @@ def recv(
         for name, given, own in zip(("shape", "dtype", "device"), (sizes, kind, place), _parts(spec)):
             if given is not None and given != own:
                 raise ValueError(f"recv was given the {name} {given}, but that of out is {own}")
-        fill(out, messages.recv(src, spec, _user_tag(tag)))
+        fill(out, messages.recv(src, spec, tag))
         return out
     if sizes is not None and kind is not None and place is not None:
-        return wrap(messages.recv(src, Spec(sizes, kind, place), _user_tag(tag)))
-    return wrap(messages.as_expected(messages.recv(src, None, _user_tag(tag)), src, sizes, kind, place))
+        return wrap(messages.recv(src, Spec(sizes, kind, place), tag))
+    return wrap(messages.as_expected(messages.recv(src, None, tag), src, sizes, kind, place))
 
 
 def _parts(spec: Spec) -> tuple[object, ...]:

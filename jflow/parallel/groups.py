@@ -26,7 +26,7 @@ class ProcessGroup:
 
     def index(self, rank: int, role: str) -> int:
         """The number in the group of the job's `rank`, which the caller was given as `role`."""
-        if not isinstance(rank, Integral) or rank not in self.ranks:
+        if not isinstance(rank, (int, Integral)) or rank not in self.ranks:
             raise ValueError(f"{role} must be one of the ranks {list(self.ranks)}, not {rank!r}")
         return self.ranks.index(rank)
 

@@ -27,6 +27,7 @@ class _Send(Exchange):
     def __init__(self, spec: Spec, dst: int, tag: int) -> None:
         super().__init__("send", spec.device, [spec], (), binder.settings)
         self.dst, self.tag, self.outputs = dst, tag, ()
+        self.what = f"send({spec}) to rank {dst}"
 
     def perform(self, values: list[Value]) -> list[Value]:
         settle(values)
@@ -34,7 +35,7 @@ class _Send(Exchange):
         if self.dst == own:
             _arrived[own, self.tag].append(transfers.move(values[0], self.device))
         else:
-            outbox(own, self.dst).put(Message(self.tag, values[0]))
+            outbox(own, self.dst).put(Message(self.tag, values[0]), self.what)
         return []
 
 

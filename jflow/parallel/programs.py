@@ -35,10 +35,13 @@ class GroupProgram:
         *,
         donates: bool = False,
     ) -> None:
-        self.device, self.count = devices.device_of_rank(device_type, ranks.identity().rank), len(members)
+        self.device = devices.device_of_rank(device_type, ranks.identity().rank)
         mesh = Mesh(np.array([devices.device_of_rank(device_type, rank) for rank in members]), (AXIS,))
-        # Each array is a shard of a longer one. Told that it was replicated, XLA could skip a collective.
-        split = PartitionSpec(AXIS)
+        # Each array is a shard of a longer one: told that it was replicated, XLA could skip a reduction.
+        # Messages only permute, and as replicas they can be passed straight from NumPy, which is quicker.
+        self.count, split = (
+            (1, PartitionSpec()) if device_type == "post" else (len(members), PartitionSpec(AXIS))
+        )
         self.sharding = NamedSharding(mesh, split)
 
         def run(*arrays: Any) -> Sequence[Any]:

@@ -5,11 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+import jflow as flow
 from jflow.distributed import launch
 from jflow.engine import membership, ranks
 

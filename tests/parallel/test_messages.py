@@ -50,6 +50,12 @@ def test_between_two_ranks(run_ranks):
             kept = kept[-2:]
             assert all(np.array_equal(got.numpy(), expected) for got, expected in kept)
 
+        # A size that repeats is expected again, and anything may come instead.
+        for surprise in (flow.tensor(3), flow.arange(3000), flow.arange(3000, device="cuda")):
+            for sent in [*(flow.full((2000,), 1.0 * turn) for turn in range(4)), surprise]:
+                send(sent, 1 - rank)
+                assert recv(1 - rank).tolist() == sent.tolist()
+
         for device in ("cpu", "cuda"):
             # What is sent is the tensor as it was at the call, whatever happens to it before it leaves.
             source = np.arange(6000, dtype=np.float32).reshape(60, 100)
@@ -89,8 +95,8 @@ def test_between_two_ranks(run_ranks):
             else:
                 assert recv(0).item() == 5
 
-        for type in ("post", "cuda"):
-            program = channels.program((0, 1), ((0, 1),), (5000,), np.dtype("uint8"), type)
+        on_gpus = channels.gpu_program((0, 1), (70, 70), np.dtype("float32"))
+        for program in (channels.host_program((0, 1), (channels.PACKET,), ((0, 1),)), on_gpus):
             assert "collective-permute" in program.executable.as_text()
         with pytest.raises(RuntimeError, match=f"this rank's card is cuda:{rank}"):
             flow.ones(1, device=f"cuda:{1 - rank}").sum().item()
