@@ -26,6 +26,8 @@ _CUDA_GRAPH = {
         "FUSION,CONVOLUTION,CUDNN,CUSTOM_CALL,CUBLAS,CUBLASLT,DYNAMIC_SLICE_FUSION"
     ),
     "xla_gpu_graph_min_graph_size": 1,
+    # Small kernels run side by side. "CONCURRENT" gains more at batch 1, but blocks the next launch.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT_REGIONS",
 }
 _STEPS_WORTH_A_CUDA_GRAPH = 8
 _BYTES_WORTH_TUNING_MALLOC = 2**22
@@ -46,9 +48,7 @@ def options(variant: Variant) -> dict[str, Any]:
 
 def build(variant: Variant) -> bool:
     """Give `variant` its executable. True if it came from a graph file or from the disk cache."""
-    if (
-        not jax.sharding.get_abstract_mesh().empty
-    ):  # the user's: it is the thread's, and a jit cannot unset it
+    if not jax.sharding.get_abstract_mesh().empty:  # the user's, which inside a jit cannot be unset
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(jax.enable_x64(True)(build), variant).result()
     chosen, place = options(variant), variant.program.device

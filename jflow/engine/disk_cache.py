@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jaxlib
+import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
 
@@ -58,8 +59,22 @@ def pack(executable: Any, needed: int) -> bytes:
 
 def unpack(data: bytes, *targets: Any) -> Stored:
     code, inputs, outputs, needed = pickle.loads(zlib.decompress(data))  # zlib also verifies a checksum
+    for target in targets:
+        if target.platform == "gpu" and target.process_index == jax.process_index():
+            _start_cudnn(target)
     executable = serialize_executable.deserialize_and_load(code, inputs, outputs, targets[0].client, targets)
     return Stored(executable, needed, data)
+
+
+@cache
+def _start_cudnn(target: Any) -> None:
+    """A compile would have. Otherwise it starts while XLA captures a CUDA graph, where it cannot."""
+    with jax.ensure_compile_time_eval():
+        ones = jax.device_put(np.ones((4, 4, 8, 8), np.float32), target)
+    convolve = jax.jit(lambda x: jax.lax.conv(x, x, (1, 1), "SAME")).lower(ones)
+    convolve.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_command_buffer": ""})(
+        ones
+    ).block_until_ready()
 
 
 def load(path: Path | None, *targets: Any) -> Stored | None:

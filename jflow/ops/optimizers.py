@@ -14,9 +14,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jflow.ops.arrays import cast, kind, widened
 from jflow.ops.bounds import unless_failed
+from jflow.ops.context import context
 from jflow.ops.declare import Exact, Scalar, State, op
 from jflow.ops.promotion import promote_types
 
@@ -28,6 +30,13 @@ def _unpacked(array: Any) -> Any:
     if kind(array.dtype) == "c":
         return jnp.stack([array.real, array.imag])
     return array.astype(widened(array.dtype))
+
+
+def _gradient(array: Any) -> Any:
+    """cuDNN makes a filter's gradient channels-last, and XLA would transpose the whole update to match."""
+    if context.platform == "gpu" and math.prod(array.shape[2:]) > 1:
+        array = with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+    return _unpacked(array)
 
 
 def _packed(values: Sequence[Any], originals: Sequence[Any]) -> list[Any]:
@@ -74,7 +83,7 @@ def sgd_step(
     _check_shapes(parameters, gradients, velocities)
     new_parameters, new_velocities = [], []
     for i, parameter in enumerate(map(_unpacked, parameters)):
-        gradient = _unpacked(gradients[i])
+        gradient = _gradient(gradients[i])
         update = _decayed(-gradient if maximize else gradient, parameter, weight_decay)
         if velocities:
             old = _unpacked(velocities[i])
@@ -121,7 +130,7 @@ def adam_step(
     steps = [cast(count, "int32") for count in counts]
     new_parameters, new_means, new_squares, new_peaks = [], [], [], []
     for i, parameter in enumerate(map(_unpacked, parameters)):
-        gradient = -_unpacked(gradients[i]) if maximize else _unpacked(gradients[i])
+        gradient = -_gradient(gradients[i]) if maximize else _gradient(gradients[i])
         if not decoupled:
             gradient = _decayed(gradient, parameter, weight_decay)
         before = optax.ScaleByAdamState(steps[count_of[i]], _unpacked(means[i]), _unpacked(squares[i]))
