@@ -18,8 +18,8 @@ from jflow.engine import calls, variants
 
 action, device, folder = sys.argv[1:]
 flow.manual_seed(0)
-convolution = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 3, padding=1, bias=False), nn.Flatten())
-net = nn.Sequential(convolution, nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)).to(device)
+layers = nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 3, padding=1, bias=False), nn.Flatten()
+net = nn.Sequential(*layers, nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3)).to(device)
 optimizer = flow.optim.Adam(net.parameters())
 
 def train(x, y):
