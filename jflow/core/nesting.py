@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+from jflow.core.tensor import Tensor
 from jflow.engine.backward import Walk, add, run_backward
 from jflow.engine.levels import Level
+from jflow.engine.scope import threads
 from jflow.engine.tape import Edge, Node, Tracked, orders
 from jflow.engine.values import Value
 from jflow.ops.arrays import is_inexact
@@ -27,6 +29,11 @@ class Source(Node):
 
     def backward(self, grads: list[Tracked | None], create_graph: bool, retain: bool) -> Iterable[Any]:
         return grads
+
+
+def tracked(tensor: Tensor) -> Tracked:
+    """Its present value, and its history if gradients are on."""
+    return tensor._read().snapshot(), tensor._history() if threads.grad_enabled else None
 
 
 def sourced(value: Value, outer: Edge | None = None) -> Tracked:

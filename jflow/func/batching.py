@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -13,7 +14,7 @@ from jflow.core import functions, trees
 from jflow.core.dispatch import apply
 from jflow.core.factories import arange
 from jflow.core.mutation import assign
-from jflow.core.nesting import TapedLevel, WalkTo, inlets
+from jflow.core.nesting import TapedLevel, WalkTo, inlets, tracked
 from jflow.core.tensor import Tensor, wrap
 from jflow.engine import schedule, transfers
 from jflow.engine.binding import Static, binder
@@ -21,9 +22,9 @@ from jflow.engine.calls import Call
 from jflow.engine.devices import device
 from jflow.engine.levels import Level, Lifted
 from jflow.engine.recording import record
-from jflow.engine.scope import threads
 from jflow.engine.tape import Edge, Node, Tracked
 from jflow.engine.values import Numbers, Spec, Value
+from jflow.func.samples import Input, as_view
 from jflow.ops import creation
 from jflow.ops.context import context
 from jflow.ops.random import derive_key
@@ -73,6 +74,7 @@ class Batch(TapedLevel):
         super().__init__()
         self.size, self.randomness = size, randomness
         self.first_keys, self.draws = first_keys, 0
+        self.writes = 0  # to the mapped arguments
 
     def sample(self, whole: Value) -> Value:
         spec = whole.spec
@@ -202,23 +204,41 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         shape = trees.flatten(args, leaves)
-        wholes = _in_front(leaves, trees.spread(in_dims, shape, "in_dims"))
+        axes = trees.spread(in_dims, shape, "in_dims")
+        wholes = _in_front(leaves, axes)
+        firsts: dict[Any, int] = {}  # a tensor that is mapped twice in one way is one sample
+        twins = {at: firsts.setdefault((id(leaves[at]), axes[at] % leaves[at].ndim), at) for at in wholes}
+        wholes = {at: wholes[at] for at in firsts.values()}
         size = len(next(iter(wholes.values())))
         first_keys: list[Any] = []
 
         def run(parts: dict[int, Tensor], count: int) -> tuple[Any, list[Any], list[Any]]:
             with Batch(count, randomness, first_keys) as level:
-                inputs = {at: _Input(part, level) for at, part in parts.items()}
-                given = (inputs[at].sample if at in inputs else leaf for at, leaf in enumerate(leaves))
-                results: list[Any] = []
-                found = trees.flatten(func(*trees.unflatten(shape, given), **kwargs), results)
+                inputs = {at: Input(part, level) for at, part in parts.items()}
+                try:
+                    given = [inputs[twins[at]].sample if at in twins else x for at, x in enumerate(leaves)]
+                    results: list[Any] = []
+                    found = trees.flatten(func(*trees.unflatten(shape, iter(given)), **kwargs), results)
+                finally:
+                    for each in inputs.values():
+                        each.window.close()
                 dims = trees.spread(out_dims, found, "out_dims")
-                leaving = [_tracked(r) for r, dim in zip(results, dims) if _leaves_batched(r, dim, level)]
-                changes = {each.part: change for each in inputs.values() if (change := each.change())}
-            gathered = (wrap(*each) for each in level.gather([*leaving, *changes.values()]))
-            results = [result if dim is None else next(gathered) for result, dim in zip(results, dims)]
+                leaving = [r for r, dim in zip(results, dims) if _leaves_batched(r, dim, level)]
+                bases: dict[Any, Tensor] = {each.window: each.part for each in inputs.values()}
+                shared = _shared_storages(leaving, bases)
+                changes = {}
+                for at, each in inputs.items():
+                    others = [parts.get(i, x) for i, x in enumerate(leaves) if twins.get(i) != at]
+                    if change := each.taped_change([*others, *kwargs.values()]):
+                        changes[each.part] = change
+                samples = [*changes.values(), *shared.values(), *map(tracked, leaving)]
+            gathered = (wrap(*each) for each in level.gather(samples))
             for part, new in zip(changes, gathered):
-                assign(part if new.requires_grad else part.detach(), new.clone())
+                assign(part, new.clone())
+            bases.update(zip(shared, gathered))
+            results = [
+                r if dim is None else _whole(r, next(gathered), bases) for r, dim in zip(results, dims)
+            ]
             return found, results, dims
 
         if chunk_size is None or size <= chunk_size:
@@ -238,24 +258,24 @@ def vmap(
     return mapped
 
 
-class _Input:
-    """A mapped argument, which the function may change in place."""
-
-    def __init__(self, part: Tensor, level: Batch) -> None:
-        self.value, self.edge = level.admit(*_tracked(part))
-        self.part, self.sample = part, wrap(self.value, self.edge)
-        self.storage = self.sample._storage
-
-    def change(self) -> Tracked | None:
-        """Its new value, with a history if the change was taped."""
-        if self.storage.value is self.value:
-            return None
-        edge = self.sample._history() if self.sample._layout is None else None
-        return self.storage.read(None), None if edge is self.edge else edge
+def _shared_storages(results: list[Tensor], known: Container[Any]) -> dict[Any, Tracked]:
+    """The value and history of each storage that the function made, and that several `results` lie in."""
+    counts = Counter(result._storage for result in results)
+    found: dict[Any, Tracked] = {}
+    for result in results:
+        storage = result._storage
+        if counts[storage] > 1 and storage not in known and result._level is not None:
+            edge = tracked(result)[1] and result._relatives().edge
+            if edge or storage not in found:
+                found[storage] = storage.value, edge
+    return found
 
 
-def _tracked(tensor: Tensor) -> Tracked:
-    return tensor._read(), tensor._history() if threads.grad_enabled else None
+def _whole(result: Tensor, stacked: Tensor, bases: dict[Any, Tensor]) -> Tensor:
+    """A view of an argument, or of another result, is one outside too."""
+    base = bases.get(result._storage)
+    view = None if base is None else as_view(base, result._geometry, stacked._edge)
+    return stacked if view is None else view
 
 
 def _in_front(leaves: list[Any], dims: list[Any]) -> dict[int, Tensor]:

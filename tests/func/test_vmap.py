@@ -1,6 +1,8 @@
 """vmap, against a loop over the samples and against torch.func."""
 
+import jax
 import pytest
+import torch
 
 import jflow as flow
 from jflow.func import grad, vmap
@@ -168,3 +170,50 @@ def test_a_sample_that_escapes_is_refused():
 def test_a_mistake_is_explained(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(flow.ones(2, 3))
+
+
+def _returned_view(t, x, view, dim=0):
+    t.func.vmap(view, dim)(x).mul_(3)
+    return x
+
+
+def _results_that_share(t, x):
+    whole, part = t.func.vmap(lambda row: (doubled := row * 2, doubled[1:]))(x)
+    part.mul_(3)
+    return whole
+
+
+ALIASING = {
+    "twice": lambda t, x: (t.func.vmap(lambda a, b: (a.add_(1), b.mul_(2))[0] * 1)(x, x), x),
+    "slice": lambda t, x: _returned_view(t, x, lambda row: row[1:]),
+    "flat": lambda t, x: _returned_view(t, x, lambda row: row.view(-1)[1::2]),
+    "strided": lambda t, x: _returned_view(t, x, lambda row: row.T[1], 1),
+    "results": _results_that_share,
+    "disjoint": lambda t, x: (t.func.vmap(lambda a, b: a.mul_(2) + b)(x[:, 0], x[:, 1]), x),
+}
+
+
+@pytest.mark.parametrize("name", ALIASING)
+def test_samples_and_results_share_elements_as_in_pytorch(name):
+    def run(t):
+        leaf = t.arange(12.0).reshape(2, 3, 2).clone().requires_grad_()
+        results = jax.tree.leaves(ALIASING[name](t, leaf.clone()))
+        sum(each.square().sum() for each in results).backward()
+        return [each.tolist() for each in (*results, leaf.grad)]
+
+    assert run(flow) == run(torch)
+
+
+def test_a_write_is_seen_through_whatever_overlaps_it():
+    def run(t, x):
+        return t.func.vmap(lambda a, b: (a.add_(1), b.mul_(2), a + x.sum())[2])(
+            x, x[:, 1:]
+        ).tolist(), x.tolist()
+
+    assert run(flow, flow.ones(2, 2)) == run(torch, torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="overlaps another"):
+        run(flow, flow.ones(2, 2, requires_grad=True).clone())
+    leaf = flow.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf"):
+        vmap(lambda a: a.add_(1))(leaf)
+    assert leaf.tolist() == [1, 1]
