@@ -12,6 +12,7 @@ import jflow as flow
 from examples import generated_code
 from jflow import generated, nn
 from jflow.engine import cache
+from jflow.utils.checkpoint import checkpoint
 
 needs_gpu = pytest.mark.skipif('flow.device("cuda").jax.platform != "gpu"', reason="needs a real GPU")
 EM_CUDA = 190
@@ -209,3 +210,19 @@ def test_the_example_kernel_is_silu(kernel_device, shape):
 def test_the_example_runs(kernel_device, tmp_path, capsys):
     assert generated_code.main(["--device", kernel_device, "--save", str(tmp_path)]) < 0.01
     assert "stablehlo.log" in capsys.readouterr().out and (tmp_path / "program.hlo").exists()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_earlier_tape_and_its_leaves_are_left_as_they_were(checkpointed):
+    fresh, used = flow.ones(2, requires_grad=True), flow.ones(2, requires_grad=True)
+    used.grad, product = flow.ones(2), fresh * used
+    product.retain_grad()
+
+    def power(x):
+        return x.square().square()
+
+    loss = (checkpoint(power, product) if checkpointed else power(product)).sum()
+    assert flow.codegen(lambda: loss.backward()).stablehlo
+    assert fresh.grad is product.grad is None and used.grad.tolist() == [1, 1]
+    loss.backward()
+    assert [each.grad.tolist() for each in (fresh, used, product)] == [[4, 4], [5, 5], [4, 4]]

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from jflow.capture.before import Before
 from jflow.capture.invocation import Invocation, Snapshots
 from jflow.capture.snapshot import Snapshot
 from jflow.capture.survey import MISSING
+from jflow.core.tensor import Leaf
 from jflow.engine.capture import Capture
 from jflow.engine.errors import user_line
+from jflow.engine.partitioning import variant_maker
 from jflow.engine.random import RandomState
 from jflow.engine.replay import Unreplayable
 from jflow.engine.scope import lock
 from jflow.engine.stages import Exchange
+from jflow.engine.tape import Node
 from jflow.engine.variants import Variant
 
 
@@ -29,14 +33,39 @@ def dry_run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     before, restore = Before(invocation), _restorer(invocation.snapshot)
     capture = before.start_capture()
     capture.abandon = _cannot_wait  # type: ignore[method-assign]
+    tape = capture.walked = _EarlierTape(capture.first_order)
     try:
         return _variants(capture, function(*args, **kwargs))
     finally:
         with lock:
             capture.stop()
+            tape.restore()
             before.restore()
             restore()
             capture.release(at_once=False)
+
+
+class _EarlierTape(list[Node]):
+    """Told of each node before a backward pass runs it, it can undo that for those older than the call."""
+
+    def __init__(self, first_order: int) -> None:
+        super().__init__()
+        self.first_order = first_order
+        self.undoings: list[Callable[[], Any]] = []
+
+    def append(self, node: Node) -> None:
+        if node.order < self.first_order:
+            return
+        self.undoings.append(partial(vars(node).update, dict(vars(node))))
+        node.observers = None  # `retain_grad` would keep a gradient that is never computed
+        if isinstance(node, Leaf) and (tensor := node.tensor()) is not None:
+            self.undoings.append(partial(setattr, tensor, "_grad", tensor._grad))
+            if tensor._grad is not None and not (storage := tensor._grad._storage).is_shared():
+                self.undoings.append(partial(setattr, storage, "value", storage.read(None)))
+
+    def restore(self) -> None:
+        while self.undoings:
+            self.undoings.pop()()
 
 
 def _cannot_wait(deed: str) -> NoReturn:
@@ -55,9 +84,8 @@ def _variants(capture: Capture, result: object) -> list[Variant]:
         wanted.update(piece.operands if outputs else ())
         if outputs and not isinstance(piece.work, Exchange):
             program = piece.work[1]
-            variants.append(
-                Variant(program, outputs, {*program.replaced.values()}, program.checks, frozenset())
-            )
+            make = variant_maker(program, [operand.sbp for operand in piece.operands])
+            variants.append(make(program, outputs, {*program.replaced.values()}, program.checks, frozenset()))
     return variants[::-1]
 
 
