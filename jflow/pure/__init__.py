@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ import numpy as np
 from jax.experimental import checkify
 
 from jflow.core import trees
+from jflow.core.foreign import flatten, unflatten
+from jflow.core.nesting import tracked
 from jflow.core.tensor import Tensor
 from jflow.engine.devices import CPU
 from jflow.engine.tape import Tracked
@@ -57,23 +59,36 @@ class Apply:
     def __call__(
         self, state: Any, /, *args: Any, key: Any = None, training: bool | None = None, **kwargs: Any
     ) -> tuple[Any, State]:
+        return self.call(state, args, kwargs, key=key, training=training)
+
+    def call(
+        self,
+        state: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        key: Any = None,
+        training: bool | Sequence[bool] | None = None,
+    ) -> tuple[Any, State]:
+        """The same, for a module that has keywords of these names. `training` may be given for each part."""
         with Trace(self.module, key) as trace:
             pairs = self._paired(state)
             placement = next((tensor.device for tensor, _, _ in pairs), CPU)
             olds = [trace.stand_in(*pair) for pair in pairs]
             if training is not None:
-                self.module.train(training)
-            args, kwargs = jax.tree.map(lambda leaf: trace.tensor(leaf, placement), (args, kwargs))
+                set_modes(self.module, training)
+            given, structure = flatten((tuple(args), dict(kwargs or {})))
+            args, named = unflatten(structure, [trace.tensor(leaf, placement) for leaf in given])
             leaves: list[Any] = []
-            shape = trees.flatten(self.module(*args, **kwargs), leaves)
-            results = [_tracked(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+            shape = trees.flatten(self.module(*args, **named), leaves)
+            results = [tracked(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
             names = [(at, name) for at, part in enumerate(state) for name in part]
             members = _members(self.module)
             if [(at, name) for at, part in enumerate(members) for name in sorted(part)] != sorted(names):
                 raise RuntimeError(
                     "the module added or removed a parameter or buffer as it ran; call it once beforehand"
                 )
-            news = {(at, name): _tracked(members[at][name]) for at, name in names}
+            news = {(at, name): tracked(members[at][name]) for at, name in names}
             changed = {place: new for (place, new), old in zip(news.items(), olds) if new[0] is not old}
         arrays, failed = _run(trace, [*results, *changed.values()])
         outputs = iter([_poisoned(array, failed) for array in arrays[: len(results)]])
@@ -115,8 +130,14 @@ class Apply:
         return pairs
 
 
-def _tracked(tensor: Tensor) -> Tracked:
-    return tensor._read().snapshot(), tensor._history()
+def set_modes(module: Module, training: bool | Sequence[bool]) -> None:
+    """Give `module` one mode, or one for each of its `modules()`."""
+    if not isinstance(training, Sequence):
+        module.train(training)
+        return
+    for part, mode in zip(module.modules(), training, strict=True):
+        if part.training != mode:
+            part.train(mode)
 
 
 def _run(trace: Trace, outputs: list[Tracked]) -> tuple[list[Any], Any]:

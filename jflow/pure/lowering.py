@@ -5,7 +5,10 @@ JAX's own derivatives of the steps would know nothing of `detach`, hooks, `Funct
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -16,9 +19,10 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jflow.core.nesting import inlets, pull, sourced
 from jflow.engine.binding import OpCall
 from jflow.engine.calls import Call
-from jflow.engine.gradients import GradientCall, varying, varying_axes
+from jflow.engine.foreign import ForeignCall
+from jflow.engine.gradients import Derivative, GradientCall, varying, varying_axes
 from jflow.engine.levels import Lifted
-from jflow.engine.tape import CallNode, Node, Tracked
+from jflow.engine.tape import CallNode, Edge, Node, Tracked
 from jflow.engine.values import Value
 from jflow.pure.trace import Trace
 
@@ -48,6 +52,38 @@ def _is_ours(call: Call) -> bool:
     return isinstance(call, OpCall) or call.name == "accumulate"
 
 
+@contextmanager
+def _asking_only_for(wanted: Sequence[Edge | None], roots: Sequence[Edge | None]) -> Iterator[None]:
+    """Every input has a history here, but a custom op's rule need give only the gradients that JAX wants."""
+    nodes: set[Node] = set()
+    waiting = list(roots)
+    while waiting:
+        if (edge := waiting.pop()) and (node := edge[0]) not in nodes:
+            nodes.add(node)
+            waiting += [*node.edges, *(getattr(node, "roots", None) or ())]  # a vmap has a tape inside it
+    useful, narrowed = {edge[0] for edge in wanted if edge}, []
+    for node in sorted(nodes, key=lambda node: -node.order):
+        needs = tuple([edge is not None and edge[0] in useful for edge in node.edges])
+        if any(needs):
+            useful.add(node)
+        is_foreign = isinstance(node, CallNode) and isinstance(node.derivative.forward, ForeignCall)
+        if is_foreign and needs != tuple(map(bool, node.edges)):
+            vars(node)["backward"] = partial(_narrow_backward, node, needs)
+            narrowed.append(node)
+    try:
+        yield
+    finally:
+        for node in narrowed:
+            del vars(node)["backward"]
+
+
+def _narrow_backward(node: Any, needs: tuple[bool, ...], *arguments: Any) -> list[Tracked | None]:
+    twin, call = copy(node), node.derivative.forward
+    twin.derivative = call.derivatives.get(needs) or Derivative(call, needs)
+    grads = iter(CallNode.backward(twin, *arguments) if any(needs) else ())
+    return [next(grads) if need else None for need, edge in zip(needs, node.edges) if edge]
+
+
 class Lowering:
     def __init__(self, trace: Trace, inputs: list[Tracked], outputs: list[Tracked], axes: Any) -> None:
         self.trace, self.inputs, self.outputs = trace, inputs, outputs
@@ -65,7 +101,8 @@ class Lowering:
             seeds = [sourced(Lifted(self.outputs[at][0].spec, trace)) for at in seeded]
             roots = [self.outputs[at][1] for at in seeded]
             wanted = [edge if is_moving else None for (_, edge), is_moving in zip(self.inputs, moving)]
-            return seeds, pull(zip(roots, seeds), wanted, create_graph=True)
+            with _asking_only_for(wanted, roots):
+                return seeds, pull(zip(roots, seeds), wanted, create_graph=True)
 
     def with_gradients(self) -> Any:
         """For reverse mode alone. The gradients are lowered in their turn, from the inputs again."""

@@ -1,6 +1,7 @@
 """flow.functional under JAX's own transforms."""
 
 import copy
+import dataclasses
 import runpy
 
 import jax
@@ -265,3 +266,9 @@ def test_a_mistake_is_explained():
 def test_the_example_runs(capsys):
     runpy.run_path("examples/jax_interop.py", run_name="__main__")
     assert "accuracy" in capsys.readouterr().out
+
+
+def test_arguments_nest_in_dataclasses_and_keep_their_order():
+    Batch = dataclasses.make_dataclass("Batch", ["parts"])
+    apply, state = flow.functional(Lambda(lambda _, batch: Batch(flow.cat([*batch.parts.values()]))))
+    assert apply(state, Batch({"b": jnp.ones(1), "a": jnp.zeros(1)}))[0].parts.tolist() == [1, 0]
