@@ -5,23 +5,18 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-import weakref
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
 from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jflow.capture.invocation import Snapshots
 from jflow.capture.survey import Wrapper
-from jflow.core.atoms import Identity
-from jflow.core.foreign import Arguments, apply_jax, flatten, unflatten
+from jflow.capture.traces import Traces
+from jflow.core.foreign import Arguments, flatten, unflatten
 from jflow.core.tensor import Tensor
-from jflow.engine.foreign import Memo
 from jflow.ops.arrays import cast, is_inexact, sum_to_shape
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -49,9 +44,7 @@ class CustomOp(Wrapper):
         self._use(function)
 
     def _use(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
-        self._snapshots, self._memos = Snapshots(function, self._name), Memo()
-        self._snapshots.reach.is_thorough = True  # a rule runs later, when nothing watches what it calls
+        self.__wrapped__, self._traces = function, Traces(function, self._name)
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Use `rule` as the derivative.
@@ -65,41 +58,14 @@ class CustomOp(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.is_tracing or _is_for_jax(args, kwargs):
             return self.__wrapped__(*args, **kwargs)
-        arguments = Arguments(args, kwargs, self._static)
-        snapshot = self._snapshots.of(arguments.objects)
-        if snapshot.plans is None:
-            snapshot.plans = self._calls_for(snapshot.facts, Memo())
-        memo, large = snapshot.plans
+        return self._traces.apply(self._traced, Arguments(args, kwargs, self._static), x64=self._x64)
 
-        def traced(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-            _thread.is_tracing = True
-            try:
-                with self._snapshots.reach.watching():
-                    result = self.__wrapped__(*args, **kwargs)
-            finally:
-                _thread.is_tracing = False
-            # Running it shows more of what it reads, which makes other facts of the same state.
-            after = self._snapshots.of(arguments.objects)
-            after.plans = self._calls_for(after.facts, memo)
-            return result, {}
-
-        contents = tuple([zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) for array in large])
-        result = apply_jax(self._name, traced, memo, arguments, key=contents, x64=self._x64)
-        self._snapshots.reach.pass_on()
-        return result
-
-    def _calls_for(self, facts: Sequence[tuple[str, Any]], new: Memo) -> tuple[Memo, list[np.ndarray]]:
-        """The calls for this state of what the function reads, and the NumPy arrays too large for `facts`.
-
-        The calls are kept for as long as somebody else keeps the state's arrays.
-        """
-        arrays = [_array_in(fact) for _, fact in facts]
-        key = tuple(fact if each is None else (id(each), each.shape) for fact, each in zip(facts, arrays))
-        known, forget = self._memos.get(key), self._memos.forget
-        if known is None:
-            watches = [weakref.ref(each, lambda _: forget(key)) for each in arrays if each is not None]
-            known = self._memos.remember(key, (new, watches))
-        return known[0], [each for each in arrays if isinstance(each, np.ndarray)]
+    def _traced(self, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _thread.is_tracing = True
+        try:
+            return self.__wrapped__(*args, **kwargs), {}
+        finally:
+            _thread.is_tracing = False
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -139,13 +105,6 @@ def _is_for_jax(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return False
     leaves, _ = flatten((args, kwargs))
     return any(isinstance(x, jax.Array) for x in leaves) and not any(isinstance(x, Tensor) for x in leaves)
-
-
-def _array_in(fact: Any) -> Any:
-    """The array that a snapshot's fact names by its identity, if any."""
-    named = fact[0] if type(fact) is tuple and fact else fact
-    is_array = isinstance(named, Identity) and isinstance(named.target, jax.Array | np.ndarray)
-    return named.target if is_array else None
 
 
 def _places(function: Callable[..., Any], names: Iterable[str]) -> set[int | str]:
@@ -201,7 +160,10 @@ def _with_rule(function: Callable[..., Any], rule: Callable[..., Any]) -> Callab
             arrays, outputs, needs = saved
             known = {"output": as_result(outputs)} | named(arrays)
             found = rule(as_result(map(_dense, cotangents, outputs)), **{name: known[name] for name in reads})
-            by_name = dict(zip(parameters, found if type(found) is tuple else (found,)))
+            is_several = type(found) is tuple or (
+                type(found) is list and not isinstance(known[parameters[0]], list | tuple)
+            )
+            by_name = dict(zip(parameters, found if is_several else (found,)))
             grads = [grad for name in parameters for grad in _per_array(by_name.get(name), known[name], name)]
             return tuple(
                 None if need is None else _fit(*each) for need, each in zip(needs, zip(grads, shapes, owners))

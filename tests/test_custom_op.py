@@ -3,6 +3,8 @@ import copy
 import dataclasses
 import functools
 import gc
+import numbers
+import operator
 import pickle
 import types
 import weakref
@@ -429,3 +431,97 @@ def test_a_compiled_function_sees_what_the_methods_of_an_op_read():
     compiled = flow.oneflow_compile(lambda x: op(x))
     for scaler.scale in (1, 2, 3):
         assert {compiled(flow.ones(1)).item() for _ in range(4)} == {scaler.scale}
+
+
+def _matching(x, n):
+    match n:
+        case float():
+            return x * n
+    return x
+
+
+def _indexing(x, n):
+    try:
+        return x * operator.index(n)
+    except TypeError:
+        return x
+
+
+@functools.singledispatch
+def _factor(n):
+    return 1
+
+
+_factor.register(float, lambda n: n)
+_SCALARS = int | float
+
+
+@pytest.mark.parametrize(
+    ("function", "number"),
+    [
+        (lambda x, n: x * n if isinstance(n, int) else x, 2),
+        (lambda x, n: x * n if isinstance(n, _SCALARS) else x, 2.0),
+        (lambda x, n: x * n if isinstance(n, numbers.Real) else x, 2.0),
+        (lambda x, n: x if isinstance(n, jax.Array) else x * n, 2.0),
+        (lambda x, n: x * n if type(n) is float else x, 2.0),
+        (lambda x, n: x * n if np.isscalar(n) else x, 2.0),
+        (lambda x, n: x if hasattr(n, "shape") else x * n, 2.0),
+        (lambda x, n: x * _factor(n), 2.0),
+        (_matching, 2.0),
+        (_indexing, 2),
+    ],
+)
+def test_a_number_has_its_own_type_where_the_function_asks(function, number):
+    op = flow.custom_op(function)
+    assert [op(flow.ones(1), number * times).item() for times in (1, 2)] == [2, 4]
+
+
+def test_asking_for_an_int_leaves_floats_as_inputs(activity):
+    op = flow.custom_op(lambda x, axis, scale: x.sum(axis if isinstance(axis, int) else None) * scale)
+    x = flow.ones(2, 1)
+    assert op(x, 1, 1.0).tolist() == [1, 1]
+    activity.restart()
+    assert op(x, 1, 3.0).tolist() == [3, 3] and activity.built == 0
+
+
+def test_what_only_a_library_reads_of_a_pytree_is_never_stale():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Weights:
+        bias: object
+
+    weights = Weights(jnp.ones(1))
+    op = flow.custom_op(lambda x: x + sum(jax.tree.leaves(weights)))
+    for total in (2, 3):
+        assert op(flow.ones(1)).item() == total
+        weights.bias += 1
+
+
+def test_a_rule_may_return_a_list():
+    product, a = flow.custom_op(lambda a, b: a * b), flow.ones(2, requires_grad=True)
+    product.gradient(lambda grad, a, b: [grad * b, grad * a])
+    assert gradient(product(a, a * 3), a).tolist() == [6, 6]
+    joined = flow.custom_op(lambda parts: parts[0] + parts[1])
+    joined.gradient(lambda grad: [grad, grad * 2])
+    assert gradient(joined([a, a]), a).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("wrap", [lambda op: op, flow.func.vmap])
+def test_a_rule_need_give_only_the_gradients_that_jax_asks_for(wrap):
+    rounded = flow.custom_op(lambda x, step: jnp.round(x / step) * step)
+    rounded.gradient(lambda grad: grad)
+    model = nn.Linear(2, 1, bias=False)
+    model.forward = lambda x: (wrap(rounded)(model.weight[0], x.abs()) * x).sum()
+    apply, state = flow.functional(model)
+    close(jax.grad(lambda state: apply(state, jnp.array([2.0, 3.0]))[0])(state).params["weight"], [[2, 3]])
+    with pytest.raises(RuntimeError, match="no gradient for `step`"):
+        jax.grad(lambda x: apply(state, x)[0])(jnp.ones(2))
+
+
+def test_a_key_is_drawn_only_if_the_function_or_its_rule_reads_it():
+    ignoring, noisy = flow.custom_op(lambda x, key: x), flow.custom_op(lambda x, key: x)
+    noisy.gradient(lambda grad, key: jax.random.uniform(key, grad.shape))
+    x, state = flow.ones((), requires_grad=True), flow.get_rng_state().tolist()
+    ignoring(x, flow.default_generator)
+    assert flow.get_rng_state().tolist() == state
+    assert len({gradient(noisy(x, flow.default_generator), x).item() for _ in range(2)}) == 2

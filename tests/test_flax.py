@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -209,3 +210,118 @@ def test_the_wrong_kind_of_module_is_refused():
 
 def test_the_example_learns_both_ways():
     assert min(flax_and_optax.main()) > 0.95
+
+
+def test_a_custom_op_follows_the_weights_of_a_stock_layer():
+    layer, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), flow.zeros(1)
+    ops = flow.custom_op(layer), flow.custom_op(lambda x: layer(x))
+    assert [op(x).item() for op in ops] == [0, 0]
+    layer.bias.set_value(jnp.ones(1))
+    assert [op(x).item() for op in ops] == [1, 1]
+    nnx.update(layer, {"bias": jnp.full(1, 2.0)})
+    assert [op(x).item() for op in ops] == [2, 2]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_python_state_is_never_stale(compiled):
+    closure, argument = {"scale": 1}, types.SimpleNamespace(scale=1)
+
+    class Scaled(nnx.Module):
+        default = 1
+
+        def __init__(self):
+            self.temp, self.scales = 1, [1]
+
+        def __call__(self, x, argument):
+            return x * closure["scale"] * argument.scale * self.temp * self.scales[0] * self.default
+
+    model = FromFlax(nnx.Sequential(Scaled()))
+    run, part = flow.oneflow_compile(model) if compiled else model, model.layers[0]
+
+    def results():
+        return {run(flow.ones(1), argument).item() for _ in range(3)}
+
+    assert results() == {1}
+    closure["scale"] = 2
+    assert results() == {2}
+    argument.scale = 3
+    assert results() == {6}
+    twin = copy.deepcopy(model)
+    part.temp += 4
+    assert results() == {30} and twin(flow.ones(1), argument).item() == 6
+    part.scales[0] = 7
+    assert results() == {210}
+    part.default = -1
+    assert results() == {-210} and model.unwrap().layers[0].temp == 5
+
+
+def test_what_would_change_the_flax_structure_is_refused():
+    model = FromFlax(Block())
+    for part, name, value in [
+        (model, "dropout", nn.Identity()),
+        (model, "dropout", None),
+        (model.dropout, "rate", flow.ones(())),
+        (model.layers[0], "bias", nn.Parameter(flow.ones(4))),
+    ]:
+        with pytest.raises(AttributeError, match="structure of the Flax module"):
+            setattr(part, name, value)
+
+
+def test_lists_and_dicts_have_all_their_items():
+    linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    source = nnx.Sequential(linear, nnx.relu, linear)
+    source.heads = nnx.Dict(a=nnx.Dropout(0.5), b=nnx.tanh)
+    model = FromFlax(source)
+    first = model.layers[0]
+    assert list(model.layers) == [first, nnx.relu, first] and len(model.layers) == 3
+    assert model.layers[-1] is first and model.layers[1:] == [nnx.relu, first]
+    assert {*model.heads} == {"a", "b"} and model.heads["a"].rate == 0.5
+
+
+def test_mixed_flags_last_until_a_mode_is_set():
+    class Flags(nnx.Module):
+        def __init__(self):
+            self.use_running_average, self.deterministic = True, False
+
+        def __call__(self, x):
+            return x * (10 * self.use_running_average + self.deterministic)
+
+    model, x = FromFlax(Flags()), flow.ones(1)
+    assert [model(x).item(), model.eval()(x).item(), model.train()(x).item()] == [10, 11, 0]
+    model.deterministic = True
+    assert [model(x).item(), model.train()(x).item()] == [1, 0]
+    undecided = Flags()
+    undecided.deterministic = None
+    assert FromFlax(undecided)(x).item() == 11
+
+
+def test_dropout_draws_a_key_only_in_training():
+    model, x = FromFlax(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), flow.ones(2, 64)
+    first, second = flow.func.vmap(model, randomness="different")(x).tolist()
+    assert first != second
+    apply, state = flow.functional(model)
+    close(apply(state, X, training=False)[0], X)
+    before = flow.get_rng_state().tolist()
+    close(flow.func.vmap(model.eval())(x), x)
+    assert flow.get_rng_state().tolist() == before
+
+
+def test_keywords_go_to_the_jflow_module_and_any_stream_serves():
+    module = nn.Dropout(1.0)
+    module.forward = lambda query, key, training: query + key * training + flow.rand(1) * 0
+    assert ToFlax(module, rngs=nnx.Rngs(params=0))(jnp.ones(1), key=jnp.ones(1), training=2).item() == 3
+
+
+def test_modes_are_its_own_and_clones_unwrap_apart():
+    block = jflow_block()
+    block[1].eval()
+    model = ToFlax(block)
+    block.eval()
+    model(X)
+    assert not model.buffers["1.running_mean"][...].any()
+    assert [part.training for part in model.unwrap()] == [True, False, True]
+    clone = nnx.clone(model)
+    clone.params["1.bias"][...] += 1
+    clone.eval()
+    other = clone.unwrap()
+    assert other[1].bias.all() and not other.training and not block[1].bias.any() and block.training

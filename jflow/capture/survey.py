@@ -53,6 +53,7 @@ _WRAPPED = {
     jax.custom_vjp: ("fun", "fwd", "bwd"),
     jax.custom_jvp: ("fun", "jvp"),
     partial: ("func", "args", "keywords"),
+    jax.tree_util.Partial: ("func", "args", "keywords"),
 }
 
 
@@ -91,6 +92,13 @@ def _traits(cls: Any) -> tuple[list[str], bool]:
     members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
     slots = [name for name, slot in members if isinstance(slot, MemberDescriptorType) and name != "_compiled"]
     return slots, any(package_of(base.__module__) == "jflow" for base in cls.__mro__)
+
+
+@lru_cache(maxsize=256)
+def _is_open(cls: Any) -> bool:
+    """Whether a library's code, which `Reach` does not follow, may read any of its attributes."""
+    is_layer = any(package_of(base.__module__) in ("flax", "optax") for base in cls.__mro__)
+    return is_layer or jax.tree_util.is_tree_node(cls)
 
 
 class Survey:
@@ -245,7 +253,7 @@ class Survey:
         if is_ours or (is_library(cls.__module__) and not is_foreign):
             return cls, items, self._mapping(path, attributes, dotted=True)
         everything = self.reach.is_reflective and (not is_foreign or cls.__name__.endswith("Namespace"))
-        if everything or hasattr(cls, "__getattr__"):
+        if everything or hasattr(cls, "__getattr__") or _is_open(cls):
             return cls, items, self._mapping(path, attributes, dotted=True)
         self._named(path, attributes, is_foreign and not cls.__name__.endswith("Namespace"))
         is_plain = not is_foreign or items is not None or cls.__name__.endswith("Namespace")

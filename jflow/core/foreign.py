@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -71,11 +72,18 @@ class Arguments:
     """A call's arguments, sorted into tensors, numbers and the static rest.
 
     `kinds` has an entry for each leaf, and `objects` the static leaves that are more than plain values.
+    A generator's key is zeros until `draw`, so code that makes no use of it draws nothing.
     """
 
     def __init__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], static: Collection[int | str] = ()
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        static: Collection[int | str] = (),
+        keys: Iterator[Any] | None = None,
     ) -> None:
+        self.given, self.keys = (args, kwargs, static), keys
+        self.undrawn: dict[int, Generator] = {}  # by the position of the key among the numbers
         self.tensors: list[Any] = []
         self.numbers: list[Any] = []
         self.groups: list[Any] = []  # for each number, those with which it is made static, or None for never
@@ -98,7 +106,10 @@ class Arguments:
             self.tensors.append(leaf)
             return Tensor
         if isinstance(leaf, Generator):
-            return Generator, *(self._add(word, None, False) for word in next_key(leaf))
+            if self.keys is None:
+                self.undrawn[len(self.numbers)] = leaf
+            words = (0, 0) if self.keys is None else next(self.keys)
+            return Generator, *(self._add(word, None, False) for word in words)
         if isinstance(leaf, _ARRAYS):
             self.tensors.append(np.array(storable(leaf)))
             return np.ndarray, leaf.dtype
@@ -112,6 +123,17 @@ class Arguments:
         if (key := atom_key(leaf)) is None:
             self.objects.append(leaf)
         return None, key
+
+    def draw(self, fixed: Collection[Any], is_read: Sequence[bool]) -> Arguments:
+        """Fill in the keys that are read. Inside a transform they are tensors, so the arguments differ."""
+        places = [at for at, group in enumerate(self.groups) if group not in fixed]
+        read = set(compress(places, is_read))
+        keys = [next_key(each) if read & {at, at + 1} else (0, 0) for at, each in self.undrawn.items()]
+        if any(isinstance(key[0], Tensor) for key in keys):
+            return Arguments(*self.given, iter(keys))
+        for at, key in zip(self.undrawn, keys):
+            self.numbers[at : at + 2] = key
+        return self
 
     def inputs(self, fixed: Collection[Any]) -> list[Any]:
         """The numbers that are inputs of the program, when the groups in `fixed` are static."""
@@ -149,13 +171,17 @@ def apply_jax(
     function: Function,
     memo: Memo,
     arguments: Arguments,
-    state: Sequence[Tensor] = (),
+    state: Sequence[Tensor],
+    key: Hashable,
+    inspected: Callable[[], Collection[type]],
     *,
-    key: Hashable = None,
     x64: bool = False,
     differentiable: bool = True,
 ) -> Any:
-    """Record `function`, and update `state` in place. `key` stands for all else that its trace depends on."""
+    """Record `function`, and update `state` in place. `key` stands for all else that its trace depends on.
+
+    After a trace, `inspected` gives the kinds of number whose type the function may have tested.
+    """
     placement, tensors = _on_one_device(name, state, arguments.tensors)
     tapes = differentiable and threads.grad_enabled
     edges = [tensor._history() for tensor in tensors] if tapes else []
@@ -172,13 +198,17 @@ def apply_jax(
     if fixed:
         traced = memo.get((signature, arguments.fixed_values(fixed)))
     if traced is None:
-        fixed, call = _explaining(name, specs, partial(_with_fewest_static, trace, arguments.groups, fixed))
+        attempt = partial(_with_true_types, trace, arguments.groups, fixed, inspected)
+        fixed, call = _explaining(name, specs, attempt)
         constants = [Value.from_host(np.array(each), placement) for each in call.large_constants]
         call.large_constants.clear()
         traced = memo.remember(signature, _Traced(fixed, call, constants))
         if fixed:
             memo.remember((signature, arguments.fixed_values(fixed)), traced)
     call = traced.call
+    if arguments.undrawn and (drawn := arguments.draw(fixed, call.numbers_read)) is not arguments:
+        options = {"x64": x64, "differentiable": differentiable}
+        return apply_jax(name, function, memo, drawn, state, key, inspected, **options)
     for constant in traced.constants:
         # A capture takes in only those constants that are made while it lasts.
         values.append(Value.from_host(constant.host, placement) if threads.scope.capture else constant)
@@ -215,6 +245,19 @@ def _on_one_device(name: str, state: Sequence[Tensor], given: list[Any]) -> tupl
                     "move one with .to(device)"
                 )
     return target, [*state, *tensors]
+
+
+def _with_true_types(
+    trace: Callable[[Any], ForeignCall], groups: list[Any], fixed: frozenset[Any], inspected: Any
+) -> tuple[frozenset[Any], ForeignCall]:
+    """A tracer is no `int` or `float`, so code that may ask gets the numbers themselves."""
+    while True:
+        fixed, call = _with_fewest_static(trace, groups, fixed)
+        optional = {group for group in groups if group is not None} - fixed
+        kinds = inspected() if optional else ()
+        if not (tested := {group for group in optional if group[1] in kinds}):
+            return fixed, call
+        fixed |= tested
 
 
 def _with_fewest_static(

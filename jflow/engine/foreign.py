@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jflow.engine.calls import Call
 from jflow.engine.devices import SMALL_TRANSFER, device
@@ -80,6 +81,7 @@ class ForeignCall(Call):
         if self.large_constants:
             self.inputs += tuple(Spec(each.shape, each.dtype, placement) for each in self.large_constants)
             jaxpr = self._jaxpr(partial(_on_large_constants, jaxpr))
+        self._code = jaxpr.jaxpr
         self._run = partial(eval_jaxpr, jaxpr.jaxpr, [*map(_frozen, jaxpr.consts)])
 
     def _trace(self, function: Flat, x64: bool) -> Any:
@@ -125,6 +127,12 @@ class ForeignCall(Call):
         narrow = {} if self.keeps_doubles else _NARROW
         dtypes = [narrow.get(result.dtype, result.dtype) for result in outputs[: self.count]]
         return list(map(cast, outputs, dtypes + [self.inputs[at].dtype for at in self.updated]))
+
+    @cached_property
+    def numbers_read(self) -> list[bool]:
+        """For each number, whether a result depends on it."""
+        with self._modes():
+            return dce_jaxpr(self._code, [True] * len(self._code.outvars))[1][len(self.inputs) :]
 
     @cached_property
     def differentiable(self) -> tuple[bool, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import attrgetter
@@ -12,24 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jflow.capture.traces import Traces
 from jflow.core import factories
-from jflow.core.atoms import Identity
-from jflow.core.foreign import Arguments, apply_jax, restored, storable
+from jflow.core.foreign import Arguments, restored, storable
 from jflow.core.random import default_generator
-from jflow.engine.foreign import Constant, Memo
+from jflow.engine.foreign import Constant
+from jflow.interop.flax_parts import EVAL_FLAGS, FlaxPart, Settings, follow, free_name, holder_for
 from jflow.nn import Module, Parameter
-from jflow.pure import functional
+from jflow.pure import functional, set_modes
 
 __all__ = ["FromFlax", "ToFlax"]
 
 _Path = tuple[Any, ...]
-_EVAL_FLAGS = ("deterministic", "use_running_average")
 
 
 class _Blueprint(NamedTuple):
     """An NNX module without its arrays."""
 
-    name: str
     graph: Any
     tree: Any  # of the state that tensors hold
     places: list[tuple[_Path, int]]  # of each tensor: its variable, and which of that variable's arrays
@@ -37,33 +38,30 @@ class _Blueprint(NamedTuple):
     random_state: Any
     parts: list[_Path]  # the modules, outermost first
 
-    def build(self, arrays: Sequence[Any], modes: Sequence[bool]) -> Any:
+    def build(self, arrays: Sequence[Any], modes: Sequence[Any], settings: Sequence[Any]) -> Any:
+        """Each part has a mode, or None to keep the flags that it came with, and `Settings` or None."""
         state = self.tree.unflatten(map(restored, arrays, self.dtypes))
         module = nnx.merge(self.graph, state, self.random_state, copy=True)
-        parts = dict(nnx.iter_modules(module))
-        for path, training in zip(self.parts, modes):
-            parts[path].train() if training else parts[path].eval()
+        parts = [follow(module, path) for path in self.parts]
+        flags = [*map(_flags, parts)]
+        for part, training in zip(parts, modes):
+            if training is not None:
+                part.train() if training else part.eval()
+        for part, training, own, written in zip(parts, modes, flags, settings):
+            for name, value in (
+                (own if training is None else {}) | (written.values if written else {})
+            ).items():
+                setattr(part, name, value)
         return module
 
 
-class FlaxPart(Module):
-    """Holds the tensors and the mode of one part of a Flax module."""
-
-    def __init__(self, kind: str = "") -> None:
-        super().__init__()
-        self._kind = kind
-
-    def __getitem__(self, key: int | str) -> Any:
-        """An item of what is a list or a dict in Flax."""
-        if str(key) not in vars(self):
-            raise (IndexError if isinstance(key, int) else KeyError)(key)
-        return vars(self)[str(key)]
-
-    def extra_repr(self) -> str:
-        return self._kind
+def _flags(part: nnx.Module) -> dict[str, Any]:
+    """One that Flax has left open follows the mode that the part starts in."""
+    flags = {name: getattr(part, name) for name in EVAL_FLAGS if hasattr(part, name)}
+    return {name: any(flags.values()) if flag is None else flag for name, flag in flags.items()}
 
 
-class FromFlax(Module):
+class FromFlax(FlaxPart):
     """A jflow module that computes what the NNX `module` does, from a copy of its variables.
 
     Each `nnx.Param` is a parameter and any other variable a buffer, under its path in `module`. Random
@@ -76,23 +74,21 @@ class FromFlax(Module):
                 f"expected a flax.nnx.Module, not {type(module).__name__}; "
                 "flax.nnx.bridge.ToNNX makes one of a Linen module"
             )
-        super().__init__()
+        super().__init__(type(module).__name__)
         graph, *states = nnx.split(module, nnx.RngState, ...)
         random_state, state = states
-        self._memo, self._blueprint = Memo(), Constant(None)
-        self._mode_names: Constant = Constant([])
-        self._tensor_names: Constant = Constant([])
         found = sorted(nnx.iter_modules(module), key=lambda each: len(each[0]))
-        for path, part in found:
-            name, holder = self._holder(path, type(part).__name__)
-            holder.training = not any(getattr(part, flag, False) for flag in _EVAL_FLAGS)
-            self._mode_names.value.append(f"{name}training")
+        holders: dict[_Path, tuple[str, FlaxPart]] = {(): ("", self)}
+        prefixes = [_holder(module, path, holders)[0] for path, _ in found]
+        self._mode_names = Constant([f"{prefix}_mode" for prefix in prefixes])
+        self._setting_names = Constant([f"{prefix}_settings" for prefix in prefixes])
+        self._tensor_names = Constant([])
         places, dtypes = [], []
         for path, variable, position, array in _arrays(state):
             is_one_of_many = len(jax.tree.leaves(variable)) > 1
             steps = [*path, position] if is_one_of_many else path
-            prefix, holder = self._holder(steps[:-1])
-            name = _free_name(holder, steps[-1])
+            prefix, holder = _holder(module, tuple(steps[:-1]), holders)
+            name = free_name(holder, steps[-1])
             tensor = factories.tensor(np.asarray(storable(array)))
             if isinstance(variable, nnx.Param):
                 holder.register_parameter(name, Parameter(tensor, jnp.issubdtype(array.dtype, jnp.inexact)))
@@ -103,20 +99,10 @@ class FromFlax(Module):
             dtypes.append(array.dtype)
         tree, parts = jax.tree.structure(state), [path for path, _ in found]
         random_state = jax.tree.map(jnp.copy, random_state)
-        self._blueprint.value = _Blueprint(
-            type(module).__name__, graph, tree, places, dtypes, random_state, parts
-        )
-
-    def _holder(self, path: Sequence[Any], kind: str = "") -> tuple[str, Module]:
-        """The module at `path`, made if need be, and the prefix of its members' names."""
-        holder: Module = self
-        prefix = ""
-        for at, step in enumerate(path, 1):
-            name = _free_name(holder, step)
-            if name not in holder._modules:
-                holder.add_module(name, FlaxPart(kind if at == len(path) else ""))
-            holder, prefix = getattr(holder, name), f"{prefix}{name}."
-        return prefix, holder
+        self._blueprint = Constant(_Blueprint(graph, tree, places, dtypes, random_state, parts))
+        by_identity = {id(part): holders[path][1] for path, part in found}
+        sources = [holder.expose(follow(module, path), by_identity) for path, (_, holder) in holders.items()]
+        self._traces = Traces(tuple(sources), self._kind)
 
     def _read(self, names: Constant) -> tuple[Any, ...]:
         return attrgetter(*names.value, "training", "training")(self)[:-2]
@@ -127,29 +113,33 @@ class FromFlax(Module):
     def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the Flax module, such as "encode", as one op."""
         blueprint, modes = self._blueprint.value, self._read(self._mode_names)
+        settings = self._read(self._setting_names)
         draws = blueprint.random_state or any(
             isinstance(each, nnx.Rngs) for each in (*args, *kwargs.values())
         )
         arguments = Arguments((default_generator if draws else None, *args), kwargs)
-        key = name, modes, *map(Identity, arguments.objects)
-        call = partial(_call, blueprint, name, modes)
-        return apply_jax(blueprint.name, call, self._memo, arguments, self._read(self._tensor_names), key=key)
+        return self._traces.apply(
+            partial(_call, blueprint, name, modes, settings),
+            arguments,
+            self._read(self._tensor_names),
+            key=(name, modes, bytes(map(bool, settings))),
+            reads=[*filter(None, settings)],
+        )
 
     def unwrap(self) -> nnx.Module:
         """A new NNX module, with this one's present values and mode."""
         arrays = [jnp.array(tensor._fetch()) for tensor in self._read(self._tensor_names)]
-        return self._blueprint.value.build(arrays, self._read(self._mode_names))
-
-    def extra_repr(self) -> str:
-        return self._blueprint.value.name
+        return self._blueprint.value.build(arrays, *map(self._read, (self._mode_names, self._setting_names)))
 
 
-def _free_name(holder: Module, step: Any) -> str:
-    """Flax may use a name that means something else in jflow, such as "type"."""
-    name = str(step).replace(".", "_")
-    while hasattr(holder, name) and name not in holder._modules:
-        name += "_"
-    return name
+def _holder(module: Any, path: _Path, holders: dict[_Path, tuple[str, FlaxPart]]) -> tuple[str, FlaxPart]:
+    """The prefix of the names at `path`, and the part there, which is made if need be."""
+    if path not in holders:
+        prefix, parent = _holder(module, path[:-1], holders)
+        name, holder = free_name(parent, path[-1]), holder_for(follow(module, path))
+        parent.add_module(name, holder)
+        holders[path] = f"{prefix}{name}.", holder
+    return holders[path]
 
 
 def _arrays(state: Any) -> Iterator[tuple[_Path, Any, int, Any]]:
@@ -162,14 +152,15 @@ def _arrays(state: Any) -> Iterator[tuple[_Path, Any, int, Any]]:
 def _call(
     blueprint: _Blueprint,
     method: str,
-    modes: Sequence[bool],
+    modes: Sequence[bool | None],
+    settings: Sequence[Settings | None],
     arrays: Any,
     key: Any,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    module = blueprint.build(arrays, modes)
+    module = blueprint.build(arrays, modes, settings)
     streams = [each for each in (*args, *kwargs.values()) if isinstance(each, nnx.Rngs)]
     keys = [node for _, node in nnx.iter_graph([module, *streams]) if isinstance(node, nnx.RngKey)]
     for at, variable in enumerate(keys):
@@ -199,14 +190,21 @@ class ToFlax(nnx.Module):
         if not isinstance(module, Module):
             raise TypeError(f"expected a jflow.nn.Module, not {type(module).__name__}")
         apply, (params, buffers) = functional(module)
-        self._module, self._apply = nnx.static(module), nnx.static(apply)
+        self._apply = nnx.static(apply)
         kinds = {
             name: nnx.Param if each.requires_grad else Frozen for name, each in module.named_parameters()
         }
         self.params = nnx.data({name: kinds[name](array) for name, array in params.items()})
         self.buffers = nnx.data({name: nnx.BatchStat(array) for name, array in buffers.items()})
-        self.rngs = nnx.data(rngs and rngs["dropout"].fork())
+        stream = next((name for name in ("dropout", "default", *(rngs or ())) if name in (rngs or ())), None)
+        self.rngs = nnx.data(rngs[stream].fork() if rngs and stream else None)
         self.deterministic = not module.training
+        self._first_modes = nnx.static(tuple(part.training for part in module.modules()))
+        _originals.add(self)
+
+    def _modes(self) -> bool | tuple[bool, ...]:
+        """In the mode that it came in, the module keeps those of its parts, such as a frozen batch norm's."""
+        return self._first_modes if self._first_modes[0] != self.deterministic else not self.deterministic
 
     def _state(self) -> tuple[dict[str, Any], ...]:
         return tuple(
@@ -214,10 +212,8 @@ class ToFlax(nnx.Module):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # In its own mode the module keeps those of its parts, such as a frozen batch norm's.
-        training = None if self._module.training != self.deterministic else not self.deterministic
         key = None if self.rngs is None else self.rngs()
-        output, (_, buffers) = self._apply(self._state(), *args, key=key, training=training, **kwargs)
+        output, (_, buffers) = self._apply.call(self._state(), args, kwargs, key=key, training=self._modes())
         for name, variable in self.buffers.items():
             if buffers[name] is not variable.get_value():
                 variable.set_value(buffers[name])
@@ -236,6 +232,11 @@ class ToFlax(nnx.Module):
         self.deterministic = bool(wanted.pop()) if wanted else self.deterministic
 
     def unwrap(self) -> Module:
-        """The jflow module, with this one's present values written into it."""
-        self._apply.load(self._state())
-        return self._module
+        """The jflow module, with this one's values and mode. A clone of this one gives a new module."""
+        apply = self._apply if self in _originals else copy.deepcopy(self._apply)
+        apply.load(self._state())
+        set_modes(apply.module, self._modes())
+        return apply.module
+
+
+_originals: weakref.WeakSet[ToFlax] = weakref.WeakSet()  # which alone may write into their modules

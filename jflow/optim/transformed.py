@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 
 from jflow.core import factories
-from jflow.core.atoms import Identity
-from jflow.core.foreign import Arguments, Given, apply_jax, restored, storable
+from jflow.core.foreign import Arguments, Given, restored, storable
 from jflow.core.tensor import Tensor, compute
 from jflow.engine.binding import binder
 from jflow.engine.capture import outside
-from jflow.engine.foreign import Constant, Memo, keeps_doubles
-from jflow.optim.optimizer import Optimizer, ParamGroup, Params
+from jflow.engine.foreign import Memo, keeps_doubles
+from jflow.optim.optimizer import Optimizer, ParamGroup, Params, following
 
 # In a group they would do nothing, unless the transformation injects them.
 _USUAL_SETTINGS = ("lr", "learning_rate", "weight_decay", "momentum", "betas", "eps", "transformation")
+_ACCUMULATORS = ("acc_grads", "grad_acc")  # in the states of `MultiSteps` and `apply_every`
 _Names = tuple[Any, ...]  # the keys of the dict of parameters that Optax sees
 
 
@@ -31,6 +31,7 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     owner: Any  # the name of the parameter that it belongs to, if any
+    accumulates: bool  # it gathers gradients for a later step
     setting: str | None  # the key of an injected number in the group
 
 
@@ -49,8 +50,14 @@ class Optax(Optimizer):
             raise TypeError(
                 f"expected an Optax transformation such as optax.adam(1e-3), but got {transformation!r}"
             )
-        self._transformation, self._memo = Constant(_on_plain_parameters(transformation)), Memo()
+        from jflow.capture.traces import Traces  # that package imports this one
+
+        self._traces, self._memo = Traces(_on_plain_parameters(transformation), "optax_step"), Memo()
         super().__init__(params.items() if isinstance(params, Mapping) else params, {})
+
+    @property
+    def _transformation(self) -> Any:
+        return self._traces.__wrapped__
 
     def _check(self, group: ParamGroup) -> None:
         if len(set(_names(group))) < len(group["params"]):
@@ -76,40 +83,40 @@ class Optax(Optimizer):
         if slots is None:
             with jax.enable_x64(keeps_doubles(specs, binder.settings)):
                 shapes = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs]
-                slots, _ = _describe(self._transformation.value, dict(zip(names, shapes)))
+                slots, _ = _describe(self._transformation, dict(zip(names, shapes)))
             self._memo.remember((names, specs), slots)
         return slots
 
     def _initial(self, group: ParamGroup, *, only_settings: bool) -> dict[str, Tensor]:
         key = _names(group), only_settings
-        start = partial(_start, self._transformation.value, *key)
+        start = partial(_start, self._transformation, *key)
         with outside():
             arguments = Arguments((), {})
-            return apply_jax(
-                "optax_init", start, self._memo, arguments, group["params"], key=key, differentiable=False
-            )
+            return self._traces.apply(start, arguments, group["params"], key=key, differentiable=False)
 
     def _record_step(self, **extra: Any) -> None:
         for position, group in enumerate(self.param_groups):
             parameters = group["params"]
             gradients = [parameter._grad for parameter in parameters]
             present = tuple([gradient is not None for gradient in gradients])
-            if not any(present):
+            if not (any(present) or self._keeps_in_step(group)):
                 continue
             slots, names = self._slots(group), _names(group)
             state = self._state_of(position, group, slots)
             settings = {slot.setting: group.setting(slot.setting) for slot in slots if slot.setting}
             self._refuse_unused(group, settings)
-            arguments = Arguments([Given(settings)], extra)
-            apply_jax(
-                "optax_step",
-                partial(_step, self._transformation.value, names, present),
-                self._memo,
-                arguments,
+            self._traces.apply(
+                partial(_step, self._transformation, names, present),
+                Arguments([Given(settings)], extra),
                 [*parameters, *state, *(gradient for gradient in gradients if gradient is not None)],
-                key=(names, present, *map(Identity, arguments.objects)),
+                key=(names, present),
                 differentiable=False,
             )
+
+    def _keeps_in_step(self, group: ParamGroup) -> bool:
+        """A group that accumulates counts the steps of the others too, so that all of them emit together."""
+        accumulates = group["params"] and any(slot.accumulates for slot in self._slots(group))
+        return bool(accumulates) and any(parameter._grad is not None for parameter in self._parameters())
 
     def _state_of(self, position: int, group: ParamGroup, slots: list[_Slot]) -> list[Tensor]:
         """It starts from the parameters as they are at the first step, and follows them to their device."""
@@ -121,6 +128,10 @@ class Optax(Optimizer):
         elif paths and state[paths[0]].device is not place:
             with outside():
                 state.update({path: tensor.to(place) for path, tensor in state.items()})
+        owners = dict(zip(_names(group), group["params"])) if place.is_global else {}
+        for slot in slots if owners else ():
+            if slot.owner in owners and slot.shape == owners[slot.owner].shape:
+                state[slot.path] = following(owners[slot.owner], state[slot.path])
         return [state[path] for path in paths]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -200,7 +211,8 @@ def _describe(transformation: Any, parameters: dict[Any, Any]) -> tuple[list[_Sl
         owner = next((step.key for at, step in enumerate(path) if path[:at] in by_name), None)
         name = injected.get(path)
         setting = name and (text if uses[name] > 1 else "lr" if name == "learning_rate" else name)
-        return _Slot(text, jax.eval_shape(storable, array).shape, array.dtype, owner, setting)
+        accumulates = any(getattr(step, "name", None) in _ACCUMULATORS for step in path)
+        return _Slot(text, jax.eval_shape(storable, array).shape, array.dtype, owner, accumulates, setting)
 
     leaves, tree = jax.tree.flatten_with_path(state)
     return [slot(*each) for each in leaves], tree
@@ -241,7 +253,14 @@ def _step(
     new = [stepped[name] for name in names] + [
         storable(jnp.asarray(each)) for each in tree.flatten_up_to(state)
     ]
-    # A parameter with no gradient sits out the step, and so does its own state.
+    # A parameter with no gradient sits out the step with its own state, unless earlier ones are waiting.
     absent = {name for name, has in zip(names, present) if not has}
-    owners = [*names, *(slot.owner for slot in slots)]
-    return None, {at: array for at, array in enumerate(new) if owners[at] not in absent}
+    gathered = [(slot.owner, array.any()) for slot, array in zip(slots, old) if slot.accumulates]
+    waiting = {name: [flag for owner, flag in gathered if owner in (name, None)] for name in absent}
+    changes = {}
+    for at, owner in enumerate([*names, *(slot.owner for slot in slots)]):
+        if owner not in absent:
+            changes[at] = new[at]
+        elif waiting[owner]:
+            changes[at] = jnp.where(jnp.stack(waiting[owner]).any(), new[at], arrays[at])
+    return None, changes

@@ -257,3 +257,33 @@ def test_what_would_be_ignored_or_misread_is_refused():
     optimizer.param_groups[0]["lr"] = 0.01
     with pytest.raises(ValueError, match="would not see the group's 'lr'"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_a_schedule_closes_over_is_never_stale(compiled):
+    config, x = {"lr": 1.0}, flow.zeros(1, requires_grad=True)
+    optimizer, x.grad = Optax([x], optax.sgd(lambda count: config["lr"])), flow.ones(1)
+    step = flow.oneflow_compile(lambda: optimizer.step()) if compiled else optimizer.step
+    for config["lr"] in (1.0, 1.0, 1.0, 1.0, 0.5):
+        step()
+    assert x.item() == -4.5
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize(
+    ("accumulating", "moved"),
+    [
+        (lambda inner: optax.MultiSteps(inner, 2), [2, 1, 0]),
+        (lambda inner: optax.chain(optax.apply_every(2), inner), [4, 2, 0]),
+    ],
+)
+def test_accumulated_gradients_are_applied_on_a_step_that_has_none(accumulating, moved, apart):
+    tensors = a, b, _ = [flow.ones(1, requires_grad=True) for _ in range(3)]
+    only_the_unused_decays = optax.add_decayed_weights(0.5, lambda params: {at: at == 2 for at in params})
+    groups = [{"params": [each]} for each in tensors] if apart else tensors
+    optimizer = Optax(groups, accumulating(optax.chain(only_the_unused_decays, optax.sgd(1.0))))
+    for number in range(4):
+        optimizer.zero_grad()
+        (a if number % 2 else a + b).sum().backward()
+        optimizer.step()
+    assert [1 - each.item() for each in tensors] == moved
