@@ -47,7 +47,12 @@ class Buckets:
             Spec((sum(parts[at].size for at in each),), _summable(parts[each[0]].dtype), self.device)
             for each in self.joined
         ]
-        self._sum, self._unpack = _Sum(self, [*(parts[at] for at in self.alone), *flat]), _Unpack(self, flat)
+        # Two hosts trade arrays in one round, where Gloo's ring takes many. Each then adds them up in place,
+        # and in the same pass halves the gradients that no bucket has had to copy.
+        self.swaps = group.size() == 2 and self.device.jax.platform == "cpu"
+        self.undivided = [at for at in self.alone if at < len(gradients) and self.swaps]
+        sent = [*(parts[at] for at in self.alone), *flat]
+        self._sum, self._add, self._unpack = _Sum(self, sent), _Add(self, sent), _Unpack(self, flat)
         self._packs = lru_cache(maxsize=64)(lambda present: _Pack(self, present))
 
     def pack(self, gradients: Sequence[Value | None], buffers: Sequence[Value]) -> list[Value]:
@@ -56,8 +61,14 @@ class Buckets:
         return record(call, [*filter(None, gradients), *buffers], None)
 
     def exchange(self, packed: list[Value]) -> tuple[list[Value], list[Value], Value]:
-        """The mean gradients, the first rank's buffers, and for each gradient whether any rank had it."""
+        """The mean gradients, the first rank's buffers, and for each gradient whether any rank had it.
+
+        It empties `packed`, whose memory can then be used again.
+        """
         sums = self._sum(packed)
+        if self.swaps:
+            sums = record(self._add, [*packed, *sums], None)
+        packed.clear()
         *parts, used = record(self._unpack, sums[len(self.alone) :], None)
         for at, value in zip(self.alone, sums):
             parts.insert(at, value)
@@ -95,10 +106,13 @@ class _Pack(Call):
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         buckets, given = self.buckets, iter(arrays)
+        parts = [
+            next(given) if is_present else jnp.zeros(spec.shape, spec.dtype)
+            for spec, is_present in zip(buckets.gradients, self.present)
+        ]
         # Dividing first keeps a sum of float16 gradients from overflowing.
         parts = [
-            next(given) / buckets.group.size() if is_present else jnp.zeros(spec.shape, spec.dtype)
-            for spec, is_present in zip(buckets.gradients, self.present)
+            part if at in buckets.undivided else part / buckets.group.size() for at, part in enumerate(parts)
         ]
         parts += given if buckets.group.rank() == 0 else map(_neutral, given)
         parts.append(np.array(self.present, buckets.parts[-1].dtype))
@@ -110,6 +124,16 @@ class _Pack(Call):
 def _neutral(like: Any) -> Any:
     """Adding -0.0 changes no number, where adding 0.0 would change -0.0."""
     return jnp.full(like.shape, -0.0, like.dtype)
+
+
+class _Add(Call):
+    def __init__(self, buckets: Buckets, specs: list[Spec]) -> None:
+        super().__init__("add_gradients", buckets.device, specs * 2, (), binder.settings)
+        self.halved = len(buckets.undivided)  # which come first
+
+    def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        pairs = enumerate(zip(arrays, arrays[len(arrays) // 2 :]))
+        return [own / 2 + other / 2 if at < self.halved else own + other for at, (own, other) in pairs]
 
 
 class _Unpack(Call):
@@ -134,6 +158,7 @@ class _Sum(Exchange):
     def __init__(self, buckets: Buckets, specs: Sequence[Spec]) -> None:
         super().__init__("average_gradients", buckets.device, specs, (), binder.settings)
         self.outputs, self.group = tuple(specs), buckets.group
+        self.swaps = buckets.swaps
         layout = zlib.crc32(repr([buckets.parts, specs]).encode())  # ranks compare `what`
         self.what = (
             f"DistributedDataParallel's all_reduce({len(buckets.gradients)} gradients and "
@@ -143,7 +168,8 @@ class _Sum(Exchange):
     @cached_property
     def program(self) -> GroupProgram:
         def run(*arrays: Any) -> Any:
-            return *lax.psum(arrays, AXIS), np.int32(0)
+            results = lax.ppermute(arrays, AXIS, [(0, 1), (1, 0)]) if self.swaps else lax.psum(arrays, AXIS)
+            return *results, np.int32(0)
 
         inputs = [(spec.shape, spec.dtype) for spec in self.inputs]
         # Only this ever sees its inputs. But on a CPU, XLA works in place by first copying them all aside.

@@ -378,6 +378,7 @@ def many_dtypes_devices_and_buckets():
             )
             self.register_buffer("mask", flow.tensor([True, RANK > 0], device=DEVICE))
             self.register_buffer("exact", flow.tensor([2**60 + 1 + RANK], device=DEVICE))
+            self.register_buffer("large", flow.full((20,), RANK + 3.0, device=DEVICE))
             self.register_buffer("signed", flow.tensor([-0.0, -np.inf, RANK], device=DEVICE))
 
         def forward(self, scale):
@@ -391,6 +392,7 @@ def many_dtypes_devices_and_buckets():
     assert_gradients(model, [flow.full(each.shape, mean) for each in model.weights], 1e-2)
     assert [each.grad.dtype for each in model.weights] == [each.dtype for each in model.weights]
     assert (model.mask.tolist(), model.exact.item()) == ([False, False], 2**60 + 2)
+    assert model.large.tolist() == [3.0] * 20
     assert repr(model.signed.tolist()) == "[-0.0, -inf, 0.0]"
 
 

@@ -11,6 +11,7 @@ from jflow.core.tensor import Tensor
 from jflow.core.trees import flatten, unflatten
 from jflow.engine import devices
 from jflow.engine.devices import device as Device
+from jflow.engine.levels import stack
 from jflow.engine.scope import threads
 from jflow.nn.modules.module import Module
 from jflow.nn.parallel.replica import Replica
@@ -109,7 +110,7 @@ class DistributedDataParallel(Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._input_device is not None:
             args, kwargs = _moved((args, kwargs), self._input_device)
-        if threads.grad_enabled and not self._replica.is_alone:
+        if threads.grad_enabled and not (self._replica.is_alone or stack.levels):
             self._replica.before_forward(self.training)
         return super().__call__(*args, **kwargs)
 
