@@ -116,12 +116,13 @@ class CompiledFunction(Wrapper):
             path.removeprefix(snapshots.name).lstrip(".") or "the module": what
             for path, what in survey.model.items()
         }
-        return model, {str(tensor.device) for tensor in survey.tensors if isinstance(tensor, Parameter)}
+        local = [each for each in survey.tensors if isinstance(each, Parameter) and each.is_local]
+        return model, {str(parameter.device) for parameter in local}
 
     def save_graph(self, path: File) -> None:
         """Write the machine code for every signature that is cached, for `load_graph` in another process."""
-        self._archive.collect(self.replayer.programs())
-        if not self._archive.programs:
+        self._archive.collect(programs := self.replayer.programs())
+        if not (self._archive.programs or any(each.program.device.is_global for each in programs)):
             raise RuntimeError(
                 f"{self.replayer.name} has no graph to save: call it first, "
                 "and finish the step if it is trained"

@@ -40,5 +40,5 @@ def get_node_size() -> int:
 
 
 def all_device_placement(device_type: str) -> placement:
-    """Every rank of the job or, in a process of its own, every device of that type."""
+    """Every rank of the job or, in a process of its own, every GPU or the one CPU."""
     return placement.all(device_type)

@@ -45,8 +45,9 @@ class Archive:
     calls: dict[str, preloaded.Traced] = field(default_factory=dict)
 
     def collect(self, entries: Iterable[cache.Entry]) -> bool:
-        """Add their executables. True if any is new."""
-        return sum(self._add(variant) for entry in entries for variant in entry.variants) > 0
+        """Add their executables. True if any is new. Those for a placement are left to be compiled again."""
+        local = [entry for entry in entries if not entry.program.device.is_global]
+        return sum(self._add(variant) for entry in local for variant in entry.variants) > 0
 
     def _add(self, variant: Variant) -> bool:
         keys = {"calls": preloaded.digest(variant, compiler.options(variant)), "text": variant.text_digest}

@@ -7,7 +7,9 @@ from itertools import repeat
 from operator import attrgetter, is_, is_not
 from typing import Any
 
+from jflow.core.storage import Storage
 from jflow.core.tensor import Tensor
+from jflow.engine.layouts import sbp_of
 
 _storage, _layout, _edge, _grad = map(attrgetter, ("_storage", "_layout", "_edge", "_grad"))
 _none = repeat(None)
@@ -22,6 +24,10 @@ def is_plain(tensor: Tensor) -> bool:
 def is_part(tensor: Tensor) -> bool:
     layout = tensor._layout
     return layout is not None and math.prod(layout.shape) < tensor._storage.spec.size
+
+
+def _form(storage: Storage) -> Any:
+    return (storage.spec, sbp_of(storage.value)) if storage.spec.device.is_global else storage.spec
 
 
 class Signature:
@@ -39,7 +45,7 @@ class Signature:
     def _describe(self, tensor: Tensor, at: int) -> tuple[Any, ...]:
         storage, edge, first = tensor._storage, tensor._history(), self.firsts.setdefault
         history = edge and (edge[0].is_leaf, first(edge, at))
-        return type(tensor), storage.spec, tensor._layout, first(storage, at), history
+        return type(tensor), _form(storage), tensor._layout, first(storage, at), history
 
     def _read(self) -> list[Any]:
         tensors = self.tensors
@@ -74,11 +80,13 @@ class Signature:
             edge = tensor._edge if layout is None else tensor._history()
             first = known[storage] if storage in known else firsts.setdefault(storage, at)
             place: Any = storage.spec
+            if place.device.is_global:
+                place = _form(storage)
             if sliding and storage not in known and is_part(anchor := tensors[first]):
                 offset = anchor._geometry.offset
                 if layout is not None and is_part(tensor):
                     place, layout = (
-                        (place.dtype, place.device),
+                        place if storage.spec.device.is_global else (place.dtype, place.device),
                         layout._replace(offset=layout.offset - offset),
                     )
                 else:

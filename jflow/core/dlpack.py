@@ -40,8 +40,11 @@ def from_jax(array: Any) -> Tensor:
 
 
 def _jax(self: Tensor) -> Any:
-    """The elements as a JAX array on the same buffer. Later changes to the tensor leave it as it is."""
-    return sharing.lend(self._read())
+    """The elements as a JAX array on the same buffer, or a sharded copy of a global tensor's.
+
+    Later changes to the tensor leave it as it is.
+    """
+    return sharing.sharded_copy(self._read()) if self.is_global else sharing.lend(self._read())
 
 
 attach("jax", _jax)
@@ -84,6 +87,8 @@ class _Capsule:
 
 @method
 def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+    if self.is_global:
+        raise BufferError("a global tensor has no one buffer to share; take its to_local(copy=True)")
     if self.is_cpu or self.device.jax.platform == "cpu":
         return _CPU, 0
     return _CUDA, self.device.jax.local_hardware_id
@@ -98,7 +103,8 @@ def __dlpack__(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    if dl_device is not None and tuple(dl_device) != __dlpack_device__(self):
+    own = __dlpack_device__(self)
+    if dl_device is not None and tuple(dl_device) != own:
         if dl_device[0] != _CPU or copy is False:
             raise BufferError(f"a tensor on {self.device} cannot be shared with DLPack device {dl_device}")
         self, copy = self.detach().cpu(), False

@@ -94,8 +94,8 @@ def _place(device: Device, placement: Placement | None, sbp: Any) -> devices.dev
         return devices.device("cpu" if device is None else device)
     if device is not None or sbp is None or not isinstance(placement, Placement):
         raise ValueError(
-            "a global tensor takes placement=jflow.placement(...) and sbp=... together, and no device, but got "
-            f"{placement=}, {sbp=} and {device=}"
+            "a global tensor takes placement=jflow.placement(...) and sbp=... together, and no device, "
+            f"but got {placement=}, {sbp=} and {device=}"
         )
     return placement
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from jflow.core.copying import converted
@@ -24,7 +24,7 @@ from jflow.ops import creation
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
 
-_scale: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("scale", default=None)
+_scale: ContextVar[tuple[Any, Any]] = ContextVar("scale", default=(None, None))
 
 
 class RemovableHandle:
@@ -107,9 +107,14 @@ def differentiate(
 
 
 @contextmanager
-def scaled_losses(scale: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
-    """In the block, `backward` starts from `scale(loss)`. So `nn.Graph` reaches the user's own call."""
-    token = _scale.set(scale)
+def scaled_losses(
+    scale: Callable[[Tensor], Tensor] | None, postpone: Callable[[Callable[[], None]], None] | None = None
+) -> Iterator[None]:
+    """In the block, `backward` starts from `scale(loss)`. So `nn.Graph` reaches the user's own call.
+
+    With `postpone`, the pass is handed to that and not run.
+    """
+    token = _scale.set((scale, postpone))
     try:
         yield
     finally:
@@ -125,9 +130,14 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradient of this tensor to the `.grad` of every leaf that it comes from, or of `inputs`."""
-    if (scale := _scale.get()) is not None:
+    scale, postpone = _scale.get()
+    if scale is not None:
         with scaled_losses(None):  # a backward pass inside this one has scaled gradients already
-            return backward([*map(scale, listed(tensors))], gradient, retain_graph, create_graph, inputs)
+            run = partial(
+                backward, [*map(scale, listed(tensors))], gradient, retain_graph, create_graph, inputs
+            )
+            postpone(run) if postpone else run()
+        return
     targets = None if inputs is None else list(dict.fromkeys(listed(inputs)))
     with passes:
         found = differentiate(tensors, gradient, targets, retain_graph, create_graph)

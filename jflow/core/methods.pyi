@@ -488,7 +488,9 @@ class Methods:
     def item(self) -> Any:
         """The only element, as a Python number."""
     def jax(self) -> Any:
-        """The elements as a JAX array on the same buffer. Later changes to the tensor leave it as it is."""
+        """The elements as a JAX array on the same buffer, or a sharded copy of a global tensor's.
+
+        Later changes to the tensor leave it as it is."""
     def le(self, other: Tensor | builtins.complex) -> Tensor:
         """`input <= other`."""
     def le_(self, other: Tensor | builtins.complex) -> Tensor:
@@ -793,9 +795,12 @@ class Methods:
     def to_global(self, placement: jflow.parallel.global_tensors.Placement | None = None, sbp: jflow.parallel.global_tensors.Sbp | None = None, *, grad_sbp: jflow.parallel.global_tensors.Sbp | None = None, check_meta: builtins.bool = True, copy: builtins.bool = False) -> Tensor:
         """A global tensor's value with another placement or sbp. A local tensor is this process's part of one.
 
-        The result is always a copy, and the pieces' shapes are always checked."""
+        As in OneFlow, a broadcast overwrites the other ranks' local tensors, unless `copy` is set. The result
+        shares no memory, and the pieces' shapes are always checked."""
     def to_local(self, rank: builtins.int | None = None, *, copy: builtins.bool = False) -> Tensor:
-        """A copy of this process's part: in a job its rank's piece, and otherwise all, or the piece of `rank`."""
+        """This process's part: in a job its rank's piece, and otherwise the whole, or the piece of `rank`.
+
+        It shares no memory with the global tensor, so unless it is asked for as a `copy` it refuses writes."""
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
     def topk(self, k: builtins.int, dim: builtins.int | None = None, largest: builtins.bool = True, sorted: builtins.bool = True) -> jflow.ops.extremes.Ranked:

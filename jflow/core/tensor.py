@@ -232,6 +232,8 @@ class Tensor(Methods):
             raise TypeError(f".data must be set to a tensor, not {type(other).__name__}")
         if self._history() is not None:
             _check_differentiable(other)
+        if (level := other._level) is not None:
+            level.rebinds(self, other)
         self._storage, self._layout, self._family = other._storage, other._layout, None
 
     @property
@@ -284,8 +286,8 @@ class Tensor(Methods):
 
     def _sbp_of_likes(self) -> Sbps:
         """For a new tensor that goes with this global one, such as its gradient."""
-        if self._edge is not None and (chosen := getattr(self._edge[0], "sbps", None)):
-            return chosen
+        if self._edge is not None and isinstance(leaf := self._edge[0], Leaf) and leaf.sbps:
+            return leaf.sbps
         return tuple(each if each.kind == "split" else broadcast for each in sbp_of(self._read()))
 
     def _accumulate(self, gradient: Tracked) -> None:

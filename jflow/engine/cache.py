@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-from functools import partial
 from itertools import count
 from typing import Any
 
 from jflow.engine import compiler, host_memory, sites
 from jflow.engine.errors import user_line
-from jflow.engine.partitioning import Partitioned
+from jflow.engine.partitioning import variant_maker
 from jflow.engine.program import Program, Wiring
 from jflow.engine.report import Compile, totals
 from jflow.engine.values import UNREACHABLE
@@ -55,9 +54,7 @@ class Entry:
         self, references: tuple[int, ...], guarded: bool, skipped: frozenset[int], sbps: tuple[Any, ...]
     ) -> Variant:
         program = self.program
-        make: Any = Variant
-        if program.device.is_global:
-            make = partial(Partitioned, known={slot: each for slot, each in enumerate(sbps) if each})
+        make = variant_maker(program, sbps)
         outputs = {slot for slot in program.results if references[slot] > UNREACHABLE}
         dead = {slot for slot in program.inputs if references[slot] <= UNREACHABLE}
         variant = make(program, outputs, dead, guarded, skipped)

@@ -70,10 +70,20 @@ class Form:
             for sizes, axes in zip(self.sizes, self.axes)
         )
 
-    def _filled(self, dim: int) -> np.ndarray:
-        """Which positions of a padded dimension hold elements."""
-        sizes = np.array(self.sizes[dim])
-        return (np.arange(sizes.max()) < sizes[:, None]).ravel()
+    def _shifts(self, dim: int) -> list[tuple[int, Any, Any]]:
+        """How to close the gaps between padded pieces: distances, and where elements leave and arrive.
+
+        XLA exchanges a few rows between neighbours for a shift. For a gather, each device would take all.
+        """
+        sizes, shifts = np.array(self.sizes[dim]), []
+        positions = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])
+        gaps = positions - np.arange(len(positions))
+        for distance in (1 << bit for bit in range(int(gaps.max()).bit_length())):
+            leaving = np.zeros((len(sizes) * sizes.max(), *(1,) * (len(self.logical) - dim - 1)), bool)
+            leaving[positions[gaps & distance > 0]] = True
+            positions = positions - (gaps & distance)
+            shifts.append((distance, leaving, np.roll(leaving, -distance, 0)))
+        return shifts
 
     def pack(self, array: Any) -> Any:
         xp = namespace(array)
@@ -86,12 +96,11 @@ class Form:
                 owners = owners.reshape(-1, *ones[done + dim + 1 :])
             array = xp.where(xp.arange(count).reshape(-1, *ones) == owners, array, xp.zeros((), array.dtype))
         for dim in self.uneven:
-            at, filled = len(self.stacked) + dim, self._filled(dim)
-            if filled[: self.logical[dim]].all():  # XLA pads like this itself, so nothing moves
-                widths = [(0, int((~filled).sum()) * (each == at)) for each in range(array.ndim)]
-                array = xp.pad(array, widths)
-            else:
-                array = xp.take(array, filled.cumsum() - 1, at, mode="clip")
+            at = len(self.stacked) + dim
+            missing = self.shape[at] - self.logical[dim]
+            array = xp.pad(array, [(0, missing * (each == at)) for each in range(array.ndim)])
+            for distance, leaving, _ in reversed(self._shifts(dim)):
+                array = xp.where(leaving, xp.roll(array, distance, at), array)
         return array
 
     def unpack(self, array: Any) -> Any:
@@ -99,11 +108,9 @@ class Form:
         for axis in self.stacked:
             array = array[0] if self.sbps[axis].kind == "first" else array.sum(0).astype(array.dtype)
         for dim in self.uneven:
-            filled, size = self._filled(dim), self.logical[dim]
-            if filled[:size].all():
-                array = array[(slice(None),) * dim + (slice(size),)]
-            else:
-                array = xp.take(array, np.flatnonzero(filled), dim, mode="clip")
+            for distance, _, arriving in self._shifts(dim):
+                array = xp.where(arriving, xp.roll(array, -distance, dim), array)
+            array = array[(slice(None),) * dim + (slice(self.logical[dim]),)]
         return xp.asarray(array)
 
     def put(self, array: np.ndarray) -> Any:

@@ -58,7 +58,7 @@ def succeeding(old: Value, new: Value) -> Value:
 
 
 def sbp_of(value: Value) -> Sbps:
-    """XLA is asked about a pending value, and the program that makes it is held to the answer. Nothing runs."""
+    """XLA is asked about a pending value, whose program is then held to the answer. Nothing runs."""
     with lock:
         if value.sbp is None:
             if value.graph is None and value.capture is None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from jflow.engine.variants import Variant
 
 
 class Partitioned(Variant):
-    """`known` is the sbp of each slot that has one already: every input, and results that were asked about."""
+    """`known` is the sbp of the inputs, and of the results whose sbp was asked for."""
 
     def __init__(self, program: Program, *choices: Any, known: dict[int, Sbps]) -> None:
         super().__init__(program, *choices)
@@ -85,6 +87,13 @@ class Partitioned(Variant):
 
     def _packed(self, slot: int, array: Any) -> Any:
         return self.form(slot).pack(array) if slot in self.sbps else array
+
+
+def variant_maker(program: Program, sbps: Sequence[Sbps | None]) -> Callable[..., Variant]:
+    """The class of variants for `program`, whose slots have these sbp."""
+    if not program.device.is_global:
+        return Variant
+    return partial(Partitioned, known={slot: each for slot, each in enumerate(sbps) if each})
 
 
 def _choices(variant: Variant) -> tuple[Any, ...]:

@@ -73,13 +73,12 @@ class placement(devices.device):
         members = tuple(grid.flat)
         if not (grid.ndim and members and all(isinstance(each, int | np.integer) for each in members)):
             raise ValueError(f"ranks must be a list of integers, or lists of equal length, not {ranks!r}")
-        key = type, grid.shape, tuple(map(int, members))
+        key = type, grid.shape, tuple(map(int, members)), _world_size() > 1
         if key not in cls._meshes:
             if min(members) < 0 or len(set(members)) < len(members):
                 raise ValueError(f"ranks must be distinct and not negative, but they are {ranks!r}")
             self = object.__new__(cls)
-            self.type, self.shape, self.members = key
-            self.spans_processes = _world_size() > 1
+            self.type, self.shape, self.members, self.spans_processes = key
             if self.spans_processes and max(members) >= _world_size():
                 raise ValueError(
                     f"this job has the ranks 0 to {_world_size() - 1}, and no rank {max(members)}"
@@ -89,7 +88,7 @@ class placement(devices.device):
 
     @classmethod
     def all(cls, type: str) -> placement:
-        """Every rank of the job or, in a process of its own, every device of that type."""
+        """Every rank of the job or, in a process of its own, every GPU or the one CPU."""
         if _world_size() > 1:
             return cls(type, range(_world_size()))
         return cls(type, range(max(len(devices.backend()["cuda"]), 1) if type == "cuda" else 1))
@@ -149,8 +148,8 @@ class placement(devices.device):
         else:
             count = max(self.members) + 1
             raise RuntimeError(
-                f"{self} needs {count} ranks, and this process has {len(hosts)} CPU devices. Start a job with "
-                f"python -m jflow.distributed.launch --nproc_per_node {count}, "
+                f"{self} needs {count} ranks, and this process has {len(hosts)} CPU devices. "
+                f"Start a job with python -m jflow.distributed.launch --nproc_per_node {count}, "
                 f"or set JFLOW_VIRTUAL_DEVICES={count}"
             )
         names = tuple(f"axis{at}" for at in range(len(self.shape)))
@@ -166,7 +165,7 @@ class placement(devices.device):
         return NamedSharding(self.mesh, PartitionSpec())
 
     def put(self, array: Any, sharding: Any = None) -> Any:
-        """A JAX array from a NumPy one that every rank has. Each takes its own part, and none communicates."""
+        """A JAX array from a NumPy one that every rank has. Each takes its part, and none communicates."""
         array = np.asarray(array)
         with jax.enable_x64(True), jax.ensure_compile_time_eval():
             return jax.make_array_from_callback(
@@ -179,4 +178,5 @@ def _world_size() -> int:
 
 
 def _own_devices(type: str) -> list[Any]:
-    return devices.backend()["cuda"] if type == "cuda" else devices.backend()["cpu"] and jax.devices("cpu")
+    found = devices.backend()[type]
+    return jax.devices("cpu") if found and type == "cpu" else found

@@ -12,6 +12,9 @@ import numpy as np
 
 from jflow.engine import launches, schedule, transfers
 from jflow.engine.devices import CPU, backend, device
+from jflow.engine.forms import form_of
+from jflow.engine.layouts import relayout, sbp_of
+from jflow.engine.placements import broadcast
 from jflow.engine.scope import lock
 from jflow.engine.values import UNREACHABLE, Value, shared
 
@@ -48,6 +51,17 @@ def lend(value: Value) -> Any:
         if value.lent is None or value.lent.is_deleted():
             _share(value)
         return value.lent
+
+
+def sharded_copy(value: Value) -> Any:
+    """A global value as a JAX array of its own shape, which keeps the splits that are even."""
+    form = form_of(value.spec.shape, value.spec.device, sbp_of(value))
+    if not form.placement.held:
+        raise RuntimeError(f"this rank holds no part of a tensor on {form.placement}")
+    even = [each if each.kind == "split" and each.dim not in form.uneven else broadcast for each in form.sbps]
+    copy = relayout(value, tuple(even))
+    _resolve(copy)
+    return copy.array
 
 
 def _share(value: Value) -> None:

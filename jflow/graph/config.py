@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from jflow.core import dtypes
+from jflow.graph.zero import Zero
 
 
 class GraphConfig:
     def __init__(self) -> None:
         self.amp_dtype: dtypes.dtype | None = None
         self.accumulation_steps = 1
+        self.zero: Zero | None = None
 
     def enable_amp(self, mode: bool = True, *, dtype: dtypes.dtype = dtypes.float16) -> None:
         """Run `build` under `autocast`."""
@@ -24,10 +26,19 @@ class GraphConfig:
             raise ValueError(f"the number of accumulation steps must be an int of at least 1, not {value!r}")
         self.accumulation_steps = value
 
-    def enable_zero(self, mode: bool = True, **options: Any) -> None:
-        """Refused: jflow has no tensors that span devices."""
-        if mode:
-            raise NotImplementedError("ZeRO needs global tensors, which jflow lacks; leave enable_zero out")
+    def enable_zero(
+        self, mode: bool = True, *, stage: int = 2, shard_min_size: int = 1024, shard_restore_level: int = 1
+    ) -> None:
+        """Split the optimizer's state over the devices; from stage 2 gradients too, and at 3 parameters.
+
+        What would leave a device fewer than `shard_min_size` elements stays whole. `shard_restore_level` is
+        a hint, since XLA decides when to gather.
+        """
+        if stage not in (1, 2, 3) or shard_min_size < 1:
+            raise ValueError(
+                f"stage is 1, 2 or 3 and shard_min_size at least 1, not {stage} and {shard_min_size}"
+            )
+        self.zero = Zero(stage, shard_min_size) if mode else None
 
     def _hint(self, *args: Any, **kwargs: Any) -> None:
         """A tuning hint for OneFlow's compiler. XLA makes this choice for itself."""

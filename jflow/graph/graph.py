@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from itertools import chain
@@ -19,7 +19,10 @@ from jflow.core import factories, functions
 from jflow.core.gradients import scaled_losses
 from jflow.core.tensor import Tensor
 from jflow.core.trees import flatten, map_leaves, unflatten
+from jflow.engine import ranks as job
+from jflow.engine import schedule
 from jflow.engine.devices import device as Device
+from jflow.graph import zero
 from jflow.graph.config import GraphConfig
 from jflow.graph.proxy import ProxyModule, Settings
 from jflow.graph.state import flat_state, take_state
@@ -40,6 +43,7 @@ class _Driver(Wrapper):
     schedulers: list[Any] = field(default_factory=list)
     steps: int = 0
     has_run: bool = False
+    is_split: bool = False  # by ZeRO
 
 
 class Graph:
@@ -108,7 +112,7 @@ class Graph:
         self, v_level: int = -1, *, ranks: Any = None, max_py_stack_depth: int = 2, **hints: Any
     ) -> None:
         """At 0, say when and why it records. At 1 and above, list the ops too."""
-        logged = ranks is None or ranks == 0 or (isinstance(ranks, list) and 0 in ranks)
+        logged = job.identity().rank in (ranks if isinstance(ranks, list) else [ranks or 0])
         self._driver.compiled.replayer.debug = v_level if logged else -1
 
     @staticmethod
@@ -130,33 +134,59 @@ class Graph:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         driver = self._driver
+        if self.config.zero and not driver.is_split:
+            self.config.zero.split_parameters(self._parameters())
+            driver.is_split = True
         result = driver.compiled(*args, **kwargs)
         driver.has_run, driver.steps = True, driver.steps + self.training
         for scheduler in driver.schedulers:
             scheduler.step()
         return result
 
+    def _parameters(self) -> list[Tensor]:
+        return [each for optimizer in self._optimizers for each in optimizer._parameters()]
+
+    def _splitting(self, what: int) -> AbstractContextManager[None]:
+        return self.config.zero.splitting(what, self._parameters()) if self.config.zero else nullcontext()
+
     def _run(self, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        parameters = [each for optimizer in self._optimizers for each in optimizer._parameters()]
+        parameters = self._parameters()
         eager_grads = [parameter._grad for parameter in parameters]
         try:
             for parameter in parameters:
                 parameter._grad = None
             parts = _split((args, kwargs), self.config.accumulation_steps)
-            results = [self._build(build, *part) for part in parts]
+            with self._splitting(zero.GRADIENTS):
+                if len(parts) > 1 and self._settings.has_stages:
+                    results = self._pipeline(build, parts)
+                else:
+                    results = [self._build(build, *part) for part in parts]
             if self.training:
                 if all(parameter._grad is None for parameter in parameters):
                     raise RuntimeError(f"{self.name} has an optimizer, so build() must call loss.backward()")
-                self._step()
+                with self._splitting(zero.STATE):
+                    self._step()
             return results[0] if len(results) == 1 else _join(results)
         finally:
             for parameter, grad in zip(parameters, eager_grads):
                 parameter._grad = grad
 
-    def _build(self, build: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _pipeline(self, build: Callable[..., Any], parts: list[Any]) -> list[Any]:
+        """A device runs its programs in order, so stages overlap only if all forward passes come first."""
+        results = []
+        backwards: deque[Callable[[], None]] = deque()
+        for part in parts:
+            results.append(self._build(build, *part, postpone=backwards.append))
+            schedule.run_pending()
+        while backwards:
+            backwards.popleft()()
+            schedule.run_pending()
+        return results
+
+    def _build(self, build: Callable[..., Any], args: Any, kwargs: Any, *, postpone: Any = None) -> Any:
         with ExitStack() as stack:
             stack.enter_context(self._settings.applied())
-            stack.enter_context(scaled_losses(self._scaled))
+            stack.enter_context(scaled_losses(self._scaled, postpone))
             for kind in ("cpu", "cuda") if self.config.amp_dtype else ():
                 stack.enter_context(autocast(kind, self.config.amp_dtype))
             result = build(*args, **kwargs)
@@ -264,8 +294,13 @@ def _split(tree: Any, parts: int) -> list[Any]:
         if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) % parts:
             raise RuntimeError(f"a batch of {len(leaf)} cannot be cut into {parts} equal accumulation steps")
     is_cut = [parts > 1 and isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves]
-    columns = [leaf.chunk(parts) if cut else [leaf] * parts for leaf, cut in zip(leaves, is_cut)]
+    columns = [_chunks(leaf, parts) if cut else [leaf] * parts for leaf, cut in zip(leaves, is_cut)]
     return [unflatten(shape, (column[at] for column in columns)) for at in range(parts)]
+
+
+def _chunks(batch: Tensor, parts: int) -> list[Tensor]:
+    """Each is spread over the devices as the batch is."""
+    return [each.to_global(sbp=batch.sbp) if batch.is_global else each for each in batch.chunk(parts)]
 
 
 def _join(trees: list[Any]) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from jflow.core.tensor import Tensor
+from jflow.core.trees import map_leaves
+from jflow.engine.placements import placement as Placement
 from jflow.nn import Module
 from jflow.utils.checkpoint import checkpoint
 
@@ -18,22 +21,49 @@ class GraphModule:
 
     def __init__(self) -> None:
         self.activation_checkpointing = False
+        self.stage_id: int | None = None
+        self.stage_placement: Placement | None = None
 
-    def set_stage(self, stage_id: int | None = None, placement: Any = None) -> None:
-        """Refused: jflow has no tensors that span devices."""
-        raise NotImplementedError(
-            "pipeline stages need global tensors, which jflow lacks; leave set_stage out"
-        )
+    def set_stage(self, stage_id: int | None = None, placement: Placement | None = None) -> None:
+        """Make it part of a pipeline stage. Its inputs go to `placement`, or to its parameters'."""
+        if stage_id is not None and (not isinstance(stage_id, int) or stage_id < 0):
+            raise ValueError(f"stages count from 0, so {stage_id!r} is no stage_id")
+        if not isinstance(placement, Placement | None):
+            raise TypeError(f"a stage runs on a jflow.placement, not on {placement!r}")
+        self.stage_id, self.stage_placement = stage_id, placement
+
+    @property
+    def is_staged(self) -> bool:
+        return self.stage_id is not None or self.stage_placement is not None
+
+    def forward_of(self, module: Module) -> Callable[..., Any]:
+        forward = module.forward
+        if self.activation_checkpointing:
+            forward = partial(checkpoint, forward, use_reentrant=False)
+        own = (each.placement for each in module.parameters() if each.is_global)
+        where = self.stage_placement or next(own, None) if self.is_staged else None
+        return forward if where is None else partial(_call_on, where, forward)
+
+
+def _call_on(where: Placement, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_leaves(
+        lambda each: each.to(where) if isinstance(each, Tensor) else each, (args, kwargs)
+    )
+    return forward(*args, **kwargs)
 
 
 class Settings(dict[Module, GraphModule]):
+    @property
+    def has_stages(self) -> bool:
+        return any(own.is_staged for own in self.values())
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """For the block alone, since eager code shares the modules."""
-        chosen = [module for module, own in self.items() if own.activation_checkpointing]
+        chosen = [module for module, own in self.items() if own.activation_checkpointing or own.is_staged]
         patches = [vars(module).get("forward") for module in chosen]
         for module in chosen:
-            vars(module)["forward"] = partial(checkpoint, module.forward, use_reentrant=False)
+            vars(module)["forward"] = self[module].forward_of(module)
         try:
             yield
         finally:

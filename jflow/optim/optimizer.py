@@ -178,6 +178,8 @@ class Optimizer:
                 with outside():
                     buffers[at] = states[at][name] = factories.zeros_like(parameters[at])
                 fresh.append(buffers[at])
+            for at in range(len(buffers)) if parameters[0].is_global else ():
+                buffers[at] = states[at][name] = following(parameters[at], states[at][name])
         if fresh:
             compute(fresh)  # on their own, so that the first step is the same program as the later ones
         return found
@@ -227,6 +229,17 @@ class Optimizer:
         return "\n".join([*lines, ")"])
 
 
+def following(parameter: Tensor, state: Tensor) -> Tensor:
+    """A global parameter's state, which is split as its gradient is, wherever it came from."""
+    sbps = parameter._sbp_of_likes()
+    if state.device is parameter.device and state.sbp == sbps:
+        return state
+    with outside():
+        state = state.to(parameter.device).to_global(sbp=sbps)
+        compute([state])
+    return state
+
+
 def _ordered(params: Iterable[Any]) -> list[Any]:
     if isinstance(params, set | frozenset):
         raise TypeError("a state dict names parameters by position, so give them in a list, not a set")
@@ -242,7 +255,9 @@ def _restored(entries: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         if name == "step":
-            return value.detach().to("cpu", copy=True)
+            return factories.tensor(value._fetch())
+        if value.is_global and parameter.is_local:
+            value = factories.tensor(value._fetch())
         follows = value.is_floating_point() and parameter.is_floating_point()
         return value.detach().to(parameter.device, parameter.dtype if follows else value.dtype, copy=True)
 

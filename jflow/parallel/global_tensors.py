@@ -9,10 +9,12 @@ import numpy as np
 
 from jflow.core import dtypes
 from jflow.core.derive import attach, method
+from jflow.core.storage import ReadOnlyStorage
 from jflow.core.tensor import Tensor, wrap
 from jflow.engine import placements, ranks, schedule
 from jflow.engine.forms import form_of
 from jflow.engine.layouts import laid_out, sbp_of
+from jflow.engine.levels import is_per_device
 from jflow.engine.placements import Sbps, broadcast, first, partial_sum
 from jflow.engine.scope import threads
 from jflow.engine.tape import Edge, Node, Tracked, move_tracked
@@ -23,6 +25,10 @@ from jflow.parallel.pieces import assemble, piece_of
 Placement = placements.placement
 Sbp = placements.sbp | Sequence[placements.sbp]
 _MAX_DIMS = 64
+_NOT_SHARED = (
+    "a write to what to_local() gave would not reach the global tensor; write to that, "
+    "or take to_local(copy=True)"
+)
 
 placements.placement.network = network
 
@@ -72,6 +78,8 @@ def _moved(tracked: Tracked, target: Any, sbps: Sbps | None, grad_sbps: Sbps | N
 
 
 def _move_back(grad: Tracked, source: Any, sbps: Sbps | None) -> list[Tracked]:
+    if is_per_device():  # a backward pass inside shard_map, where each device keeps its own gradient
+        return [move_tracked(grad, source)]
     if source is grad[0].spec.device and sbps is None:
         return [grad]
     return [_moved(grad, source, sbps or getattr(source, "everywhere", None))]
@@ -127,8 +135,8 @@ def _whole_spec(pieces: Sequence[tuple[tuple[int, ...], np.dtype]], where: Place
     expected = [*map(form_of(whole, where, sbps).piece_shape, where.members)]
     if shapes != expected:
         raise RuntimeError(
-            f"to_global: as {sbps}, a tensor of shape {whole} has pieces of shapes {expected}, but these have "
-            f"shapes {shapes}. Along a split, sizes differ by at most 1, and the earlier ranks have the larger"
+            f"to_global: as {sbps}, a tensor of shape {whole} has pieces of shapes {expected}, not "
+            f"{shapes}. Along a split, sizes differ by at most 1, and the earlier ranks have the larger"
         )
     return Spec(whole, dtype, where)
 
@@ -156,6 +164,14 @@ def from_pieces(pieces: Sequence[Tensor], placement: Placement, sbp: Sbp) -> Ten
     return wrap(*_joined([*map(_tracked, pieces)], spec, sbps))
 
 
+def _is_writable(tensor: Tensor) -> bool:
+    storage = tensor._storage
+    is_read_only = isinstance(storage, ReadOnlyStorage) or (
+        storage.is_shared() and not tensor._fetch().flags.writeable
+    )
+    return not (is_read_only or tensor._geometry.repeats_elements())
+
+
 def _checked(placement: Any) -> Placement:
     if not isinstance(placement, Placement):
         raise TypeError(f"expected a placement, such as jflow.placement('cpu', [0, 1]), not {placement!r}")
@@ -174,13 +190,17 @@ def to_global(
 ) -> Tensor:
     """A global tensor's value with another placement or sbp. A local tensor is this process's part of one.
 
-    The result is always a copy, and the pieces' shapes are always checked.
+    As in OneFlow, a broadcast overwrites the other ranks' local tensors, unless `copy` is set. The result
+    shares no memory, and the pieces' shapes are always checked.
     """
     if self.is_local:
         if placement is None or sbp is None or grad_sbp is not None:
             raise ValueError("to_global of a local tensor takes both placement and sbp, and no grad_sbp")
         if _checked(placement).spans_processes:
-            return wrap(*_from_ranks(self, placement, sbp))
+            joined = wrap(*_from_ranks(self, placement, sbp))
+            if not copy and placement.held and broadcast in joined.sbp and _is_writable(self):
+                self.detach().copy_(joined.detach().to_local())
+            return joined
         return wrap(*_moved(_tracked(self), placement, placement.sbps(sbp, self.ndim)))
     tracked, source = _tracked(self), self.placement
     target = source if placement is None else _checked(placement)
@@ -197,22 +217,27 @@ def to_global(
 
 @method
 def to_local(self: Tensor, rank: int | None = None, *, copy: bool = False) -> Tensor:
-    """A copy of this process's part: in a job its rank's piece, and otherwise all, or the piece of `rank`."""
-    where, tracked = self.placement, _tracked(self)
+    """This process's part: in a job its rank's piece, and otherwise the whole, or the piece of `rank`.
+
+    It shares no memory with the global tensor, so unless it is asked for as a `copy` it refuses writes.
+    """
+    local = wrap(*_part(_tracked(self), self.placement, rank))
+    if not copy:
+        local._storage = ReadOnlyStorage(local._read(), _NOT_SHARED)
+    return local
+
+
+def _part(tracked: Tracked, where: Placement, rank: int | None) -> Tracked:
     own = ranks.identity().rank if where.spans_processes else None
     if rank is None and own is None:
-        return wrap(*_whole(tracked, where))
+        return move_tracked(tracked, where.device_of(where.members[0]))
     if rank not in (None, own, *where.held):
         raise ValueError(
             f"this process holds the pieces of the ranks {list(where.held)}, and not of {rank!r}"
         )
     if threads.scope.capture is None:
         schedule.compute([tracked[0]])
-    return wrap(*_piece(tracked, sbp_of(tracked[0]), own if rank is None else rank))  # type: ignore[arg-type]
-
-
-def _whole(tracked: Tracked, where: Placement) -> Tracked:
-    return move_tracked(tracked, where.device_of(where.members[0]))
+    return _piece(tracked, sbp_of(tracked[0]), own if rank is None else rank)  # type: ignore[arg-type]
 
 
 def _public(sbps: Sbps) -> Sbps:

@@ -1,12 +1,13 @@
 """Launching programs on a placement that spans processes.
 
-What a rank reads or holds decides its programs' extent, outputs and donations, and ranks that launch different
-programs hang. So before each launch they compare notes, and settle on what suits them all.
+What a rank reads or holds decides its programs' extent, outputs and donations, and ranks that launch
+different programs hang. So before each launch they compare notes, and settle on what suits them all.
 """
 
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -31,6 +32,7 @@ from jflow.engine.watchdog import named
 from jflow.parallel.programs import AXIS, GroupProgram
 
 _WHAT = "an op on global tensors"
+_COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-(permute|broadcast)")
 
 
 def digest(*parts: Any) -> int:
@@ -70,8 +72,8 @@ def poll(ranks: Sequence[int], deed: str, subject: int, *notes: int, is_fused: b
             return None
         if not ballots[:, 1].any():
             raise RuntimeError(
-                f"this rank came to {deed}, and {named(others)} to something else. All ranks must do the same "
-                "with global tensors, in the same order; to use one on a single rank, take its to_local()"
+                f"this rank came to {deed}, and {named(others)} to something else. All ranks must do the "
+                "same with global tensors, in the same order; to use one on one rank, take its to_local()"
             )
 
 
@@ -88,6 +90,11 @@ def _described(program: Program) -> tuple[str, int]:
     )
 
 
+@lru_cache(maxsize=1024)
+def _communicates(variant: Variant) -> bool:
+    return bool(_COLLECTIVE.search(variant.executable.as_text()))
+
+
 def launch(entry: Entry, operands: dict[int, Any], is_fused: bool) -> None:
     """Run the program, whose slots are empty where this rank wants no result. The caller holds the lock."""
     program = entry.program
@@ -98,13 +105,15 @@ def launch(entry: Entry, operands: dict[int, Any], is_fused: bool) -> None:
                 return
             _settle_checks(program, operands)
             job = _Job(entry, _filled(program, operands))
+            operands = dict(enumerate(job.operands))  # now that the job has counted their references
             if job.agree(is_fused):
                 job.run()
             else:
-                _one_by_one(program, dict(enumerate(job.operands)))
+                _one_by_one(program, operands)
         except BaseException as error:
             for slot in operands.keys() & program.results:
-                operands[slot].lose(f"{type(error).__name__}: {error}")
+                if operands[slot].array is None:
+                    operands[slot].lose(f"{type(error).__name__}: {error}")
             raise
         launches.throttle()
 
@@ -152,15 +161,21 @@ class _Job(Job):
         super().__init__(entry, operands, threads.scope)
         self.ranks = self.program.device.members  # type: ignore[attr-defined]
         self.deed, self.subject = _described(self.program)
-        call = self.program.steps[0].call
-        self.is_copy = (
-            len(self.program.steps) == 1 and call.name == "to_global" and call.sbps[0] == self.sbps[0]
-        )
+        self.is_alone = len(self.ranks) == 1 or self._is_local_rearrangement()
+
+    def _is_local_rearrangement(self) -> bool:
+        """A view is computed when it is read, which one rank may do on its own."""
+        steps = self.program.steps
+        if len(steps) > 1 or steps[0].call.name not in ("view", "to_global"):
+            return False
+        held = (UNREACHABLE + 1,) * len(self.operands)
+        with jax.enable_x64(True):
+            return not _communicates(self.entry.variant(held, False, frozenset(), self.sbps))
 
     def agree(self, is_fused: bool) -> bool:
         """Keep whatever any rank holds, and take the first rank's numbers, which include random keys."""
         held = np.array([self.references[slot] > UNREACHABLE for slot in self.program.specs], np.uint8)
-        if not self.is_copy:
+        if not self.is_alone:
             subject = digest(self.subject, self.sbps)
             notes = poll(
                 self.ranks, self.deed, subject, digest(held), digest(*self.numbers), is_fused=is_fused
@@ -181,7 +196,7 @@ class _Job(Job):
         raise error  # the other ranks would not leave out the same work
 
     def _execute(self, variant: Variant, arguments: list[Any]) -> Any:
-        if len(self.ranks) == 1 or self.is_copy:
+        if self.is_alone:
             return super()._execute(variant, arguments)
         is_first, variant.has_run = not variant.has_run, True
         with together(_WHAT, self.ranks, first=is_first, inputs=arguments) as wait:

@@ -50,7 +50,8 @@ def read(value: Value) -> Any:
     launches.wait_for(value)
     value.check()
     array = value.array.addressable_data(0) if value.sbp == where.everywhere else value.array
-    return form_of(value.spec.shape, value.spec.device, value.sbp).unpack(np.asarray(array))
+    form = form_of(value.spec.shape, value.spec.device, value.sbp)
+    return np.asarray(form.unpack(np.asarray(array)), order="C")
 
 
 def _on_every_rank(value: Value) -> Value:
@@ -106,7 +107,7 @@ class _Spread(_Crossing):
             )
             if (notes != notes[0]).any():
                 raise RuntimeError(
-                    f"the ranks have different data for {self.deed}, where each must have the same whole value. "
+                    f"the ranks have different data for {self.deed}, where each must have the whole. "
                     "To join pieces, or to take the first rank's, use local.to_global(placement, sbp)"
                 )
         return self.result(self.form.put(whole))
@@ -146,4 +147,6 @@ _spreading, _transfer = lru_cache(maxsize=4096)(_Spread), lru_cache(maxsize=4096
 
 def _put(array: Any, sharding: Any) -> Any:
     with jax.enable_x64(True):
-        return jax.device_put(array, sharding, may_alias=False)
+        moved = jax.device_put(array, sharding)
+        # A shard that stays on its device keeps its buffer whatever `may_alias` says, and one may be donated.
+        return moved if sharding.device_set.isdisjoint(array.devices()) else moved.copy()

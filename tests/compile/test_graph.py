@@ -181,8 +181,8 @@ def test_mistakes_name_their_cure():
         graph.weight = flow.ones(1)
     with pytest.raises(ValueError, match="another optimizer"):
         graph.add_optimizer(optimizer, lr_sch=trainer(model)[2])
-    with pytest.raises(NotImplementedError, match="global tensors"):
-        graph.config.enable_zero()
+    with pytest.raises(ValueError, match="stage is 1, 2 or 3"):
+        graph.config.enable_zero(stage=4)
     graph.add_optimizer(optimizer)
     with pytest.raises(RuntimeError, match=r"must call loss.backward"):
         graph(flow.ones(4))

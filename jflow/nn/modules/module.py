@@ -333,11 +333,11 @@ class Module:
 
     def to_global(self, placement: Any = None, sbp: Any = None) -> Self:
         """Convert every parameter and buffer, as `Tensor.to_global` does."""
-        return self._apply(lambda tensor: tensor.to_global(placement, sbp))
+        return self._apply(lambda tensor: tensor.to_global(placement, sbp, copy=True))
 
     def to_local(self) -> Self:
         """Replace every global parameter and buffer by this process's part."""
-        return self._apply(lambda tensor: tensor.to_local() if tensor.is_global else tensor)
+        return self._apply(lambda tensor: tensor.to_local(copy=True) if tensor.is_global else tensor)
 
     def cuda(self, device: Device | str | int | None = None) -> Self:
         """Move to a GPU."""

@@ -61,6 +61,15 @@ def save(module: Module, destination: dict[str, Any], prefix: str, keep_vars: bo
         hook.function(module, destination, prefix, {})
 
 
+def _copy_for(target: Tensor, source: Tensor) -> Tensor:
+    """A checkpoint holds whole values, so a local one serves a global model, and the reverse."""
+    if source.is_global == target.is_global:
+        return source.clone()
+    if target.is_global:
+        return factories.tensor(source, placement=target.placement, sbp=target.sbp)
+    return factories.tensor(source._fetch())
+
+
 class Loader:
     """Checks a whole state dict against a module tree before it writes anything."""
 
@@ -146,7 +155,7 @@ class Loader:
 
     def _copy(self) -> None:
         # A source may be a tensor of this very module, which an earlier write would change.
-        sources = [source.clone() for _, _, source in self.writes]
+        sources = [_copy_for(vars(module)[name], source) for module, name, source in self.writes]
         for (module, name, _), source in zip(self.writes, sources):
             vars(module)[name].copy_(source)
 
