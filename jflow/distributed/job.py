@@ -141,7 +141,7 @@ def get_backend(group: ProcessGroup | None = None) -> str:
 def get_rank(group: ProcessGroup | None = None) -> int:
     """This process's number in the job or in `group`, or -1 outside it."""
     own = env.get_rank()
-    return own if group is None else group.rank()
+    return own if group is None or group == world() else group.rank()
 
 
 def get_world_size(group: ProcessGroup | None = None) -> int:

@@ -16,6 +16,7 @@ from jflow.parallel import collectives, comm
 from jflow.parallel.collectives import ReduceOp
 from jflow.parallel.comm import Group, local, member_of, one_each
 from jflow.parallel.groups import world
+from jflow.parallel.redirection import redirection
 
 Sizes = Sequence[int] | None
 
@@ -40,12 +41,15 @@ class _Receipt(Work):
 
     def __init__(self, tensor: Tensor, src: int, tag: int) -> None:
         self._receive = partial(comm.recv, src, out=tensor, tag=tag)
-        self._line = _posted[src, tag]
-        self._line.append(self)
+        self._key = src, tag
+        _posted[src, tag].append(self)
 
     def is_completed(self) -> bool:
-        while self in self._line:
-            self._line.popleft()._receive()
+        line = _posted[self._key]
+        while self in line:
+            line.popleft()._receive()
+        if not line:
+            del _posted[self._key]
         return True
 
 
@@ -247,7 +251,7 @@ def all_to_all_single(
     if members := member_of(group):
         count = members.size()
         outputs, inputs = _parts(output, output_split_sizes, count), _parts(input, input_split_sizes, count)
-        if output_split_sizes or input_split_sizes:
+        if output_split_sizes or input_split_sizes or redirection.target:
             comm.all_to_all(outputs, inputs, group=group)
         else:
             comm.require_size(output, input, 1)

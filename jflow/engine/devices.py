@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
@@ -42,12 +43,12 @@ def backend() -> dict[str, list[Any]]:
 @cache
 def _start() -> dict[str, list[Any]]:
     in_job = membership.is_member()
-    if in_job:
-        membership.join(cpu_devices=3 if _VIRTUAL else 2)  # the last one is for messages
     ours = {} if any(name in os.environ for name in _MEMORY_VARIABLES) else _GROW_ON_DEMAND
     os.environ.update(ours)
     try:
-        default = jax.local_devices()
+        # The last CPU device is for messages.
+        with membership.joining(cpu_devices=3 if _VIRTUAL else 2) if in_job else nullcontext():
+            default = jax.local_devices()
     finally:
         for name in ours:
             del os.environ[name]

@@ -10,7 +10,7 @@ import jax
 
 from jflow.engine.watchdog import Wait
 
-unsent: set[object] = set()  # the messages whose launch on this rank's GPU waits for their receiver
+unsent: set[object] = set()  # the messages from this rank's GPU that have yet to arrive
 _latest: dict[str, Any] = {}  # for each platform, a result of the last launch
 
 

@@ -28,7 +28,7 @@ def in_background(function: Callable[..., object], *args: Any) -> threading.Thre
     return thread
 
 
-def interface_for(host: str) -> str:
+def _interface_for(host: str) -> str:
     """The address to listen on, to be reached as `host`. A name may mean another address elsewhere."""
     return LOOPBACK if host == "localhost" else host if re.fullmatch(r"[\d.]+", host) else "0.0.0.0"
 
@@ -51,7 +51,7 @@ class Line:
         deadline = time.monotonic() + patience
         while True:
             try:
-                return Line(socket.create_connection((host, port), timeout=5))
+                return Line(socket.create_connection((socket.gethostbyname(host), port), timeout=5))
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise TimeoutError(
@@ -78,7 +78,7 @@ class Hub:
 
     def __init__(self, host: str, port: int, size: int) -> None:
         try:
-            self._server = socket.create_server((interface_for(host), port), backlog=1024)
+            self._server = socket.create_server((_interface_for(host), port), backlog=1024)
         except OSError as error:
             raise RuntimeError(
                 f"cannot listen on {host}:{port}: {error.strerror}. Choose another MASTER_ADDR or MASTER_PORT"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
 import gc
 import glob
@@ -11,17 +12,18 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
 
 from jflow.engine import ranks, watchdog
-from jflow.engine.lifeline import Hub, Line, interface_for
+from jflow.engine.lifeline import Hub, Line
 from jflow.engine.watchdog import Watchdog, named
 
 _LAST_CALL = 10.0  # seconds that an exiting rank waits for ranks that it has not heard of yet
 _HEARTBEAT = 60  # seconds; the lifeline notices a death sooner, and says whose
+_MONTH = 30 * 24 * 3600
 
 _connecting = threading.Lock()
 _exit_code: object = None
@@ -49,21 +51,47 @@ def _connect(patience: float) -> Watchdog:
 
 def expect() -> None:
     global is_expected
-    is_expected, sys.exit = True, _noting_exit
+    is_expected = True
+    _watch_exits()
 
 
-def join(cpu_devices: int) -> None:
-    """Start JAX's distributed runtime, together with all other ranks."""
+@contextlib.contextmanager
+def joining(cpu_devices: int) -> Iterator[None]:
+    """Start JAX's distributed runtime, together with all other ranks. The block starts its backends."""
     expect()
     dog = _connect(watchdog.timeout())
-    me = dog.me
-    listener = _free_address(interface_for(me.host)) if me.rank == 0 else None
-    dog.tell("start", coordinator=listener and f"{me.host}:{listener.rpartition(':')[2]}")
+    dog.tell("start")
     _wait_for_everyone(dog)
+    address = _own_address(dog)
+    if address == ranks.LOOPBACK:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     jax.config.update("jax_num_cpu_devices", max(cpu_devices, jax.config.values["jax_num_cpu_devices"]))
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
-    if me.nodes == 1:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    try:
+        _initialize(dog, address)
+        with _gloo_on(address), _without_gloo_timeout():
+            yield
+    except Exception as error:
+        dog.fail(f"rank {dog.me.rank} cannot join the job: {type(error).__name__}: {error}")
+
+
+def _own_address(dog: Watchdog) -> str:
+    """Where the other ranks can reach this one."""
+    hellos = dog.present.values()
+    if len({hello["address"] for hello in hellos}) == 1:
+        return ranks.LOOPBACK
+    # On rank 0's machine its own name may stand for loopback.
+    known = [dog.present[dog.me.rank]["address"], *(hello["hub"] for hello in hellos)]
+    return next((address for address in known if not ranks.is_loopback(address)), ranks.LOOPBACK)
+
+
+def _initialize(dog: Watchdog, address: str) -> None:
+    me = dog.me
+    if me.rank == 0:
+        with socket.create_server((address, 0)) as probe:
+            port = probe.getsockname()[1]
+        dog.tell("coordinator", address=f"{address}:{port}")
+    dog.until(lambda: dog.coordinator)
     try:
         jax.distributed.initialize(
             dog.coordinator,
@@ -71,12 +99,49 @@ def join(cpu_devices: int) -> None:
             me.rank,
             local_device_ids=[me.local_rank % _card_count()],
             cluster_detection_method="deactivate",
-            coordinator_bind_address=listener,
+            coordinator_bind_address=dog.coordinator,
             heartbeat_timeout_seconds=_HEARTBEAT,
         )
     except RuntimeError as error:
         cure = "Call jflow.distributed.init_process_group() before any JAX code of your own"
-        dog.fail(f"rank {me.rank} cannot join the job: {error} {cure}")
+        raise RuntimeError(f"{error} {cure}") from None
+
+
+@contextlib.contextmanager
+def _gloo_on(address: str) -> Iterator[None]:
+    """jflow's one use of JAX's private API. Left alone, Gloo listens wherever the host's name resolves to."""
+    from jaxlib import _jax
+
+    make = _jax.make_gloo_tcp_collectives
+    interface = address != ranks.LOOPBACK and os.environ.get("GLOO_SOCKET_IFNAME")
+    chosen, calls = {"interface": interface} if interface else {"hostname": address}, []
+
+    def make_there(*args: Any, **kwargs: Any) -> Any:
+        calls.append(chosen)
+        return make(*args, **kwargs | chosen)
+
+    _jax.make_gloo_tcp_collectives = make_there
+    try:
+        yield
+    finally:
+        _jax.make_gloo_tcp_collectives = make
+    if not calls:
+        raise RuntimeError(
+            f"JAX did not start Gloo on {address}. A job needs the CPU among JAX_PLATFORMS, Gloo as its "
+            "CPU collectives, and a version of JAX that jflow supports"
+        )
+
+
+@contextlib.contextmanager
+def _without_gloo_timeout() -> Iterator[None]:
+    """It would cut the watchdog's short at 30 minutes. XLA reads its flags once, as it starts."""
+    before = os.environ.get("XLA_FLAGS")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_timeout_seconds={_MONTH} {before or ''}"
+    try:
+        yield
+    finally:
+        del os.environ["XLA_FLAGS"]
+        os.environ.update({"XLA_FLAGS": before} if before is not None else {})
 
 
 def _wait_for_everyone(dog: Watchdog) -> None:
@@ -87,11 +152,6 @@ def _wait_for_everyone(dog: Watchdog) -> None:
     if absent := everyone - dog.starting:
         reason = f"rank {dog.me.rank} timed out after {limit:g} s at start-up, waiting for {named(absent)}"
         dog.fail(f"{reason}. If it is only slow, raise JFLOW_TIMEOUT", min(absent))
-
-
-def _free_address(interface: str) -> str:
-    with socket.create_server((interface, 0)) as probe:
-        return f"{interface}:{probe.getsockname()[1]}"
 
 
 def _card_count() -> int:
@@ -112,8 +172,13 @@ class _Exit(SystemExit):
         return code
 
 
-def _noting_exit(status: Any = None, /) -> NoReturn:
-    raise (_Exit if threading.current_thread() is threading.main_thread() else SystemExit)(status)
+def _noting_exit(code: Any = None) -> NoReturn:
+    raise (_Exit if threading.current_thread() is threading.main_thread() else SystemExit)(code)
+
+
+def _watch_exits() -> None:
+    sys.exit = _noting_exit
+    vars(builtins).update(exit=_noting_exit, quit=_noting_exit)
 
 
 def note_failure(error: BaseException) -> None:
@@ -126,7 +191,7 @@ def leave_at_exit(start: Callable[[], object]) -> None:
     """`start` starts the backend, which the other ranks cannot do without this one."""
     atexit.register(_leave, start)
     if is_member() and ranks.identity().is_launched:
-        sys.exit = _noting_exit
+        _watch_exits()
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # whole lines, so that the ranks' output does not mix
                 stream.reconfigure(line_buffering=True, write_through=False)

@@ -58,7 +58,8 @@ class Watchdog:
         self.asked: dict[str, int] = {}  # the last call on each channel that a peer wants to hear of
         self.waits: dict[Wait, None] = {}
         self._stopping = threading.Lock()
-        line.tell(kind="hello", rank=me.rank, size=me.size, address=line.connection.getsockname()[0])
+        own, hub = line.connection.getsockname()[0], line.connection.getpeername()[0]
+        self.tell("hello", size=me.size, address=own, hub=hub)
         in_background(self._listen)
         in_background(self._patrol)
 
@@ -102,7 +103,8 @@ class Watchdog:
             self.present[rank] = news
         elif kind == "start":
             self.starting.add(rank)
-            self.coordinator = news["coordinator"] or self.coordinator
+        elif kind == "coordinator":
+            self.coordinator = news["address"]
         elif kind == "finished":
             self.finished[rank] = news
         elif kind == "exited":

@@ -114,6 +114,7 @@ class Channel:
     """What the two ends have in common. They stay in step by seeing the same messages."""
 
     def __init__(self, src: int, dst: int) -> None:
+        devices.device_of_rank("post", src)  # joins the job
         self.pair, self.name = (src, dst), f"{src} to {dst}"
         self.is_connected = False
         self.forecast: tuple[int, ...] = ()  # the size of what travels in one launch with the next packet
@@ -145,7 +146,8 @@ class Channel:
             if is_lower:
                 self._collect(PACKET, route=upwards)
             self._collect(PACKET, route=_BOTH)
-            return carrier(array)[0]
+            (result,) = carrier(array)
+        return result.block_until_ready()
 
 
 class Outbox(Channel):
@@ -176,13 +178,10 @@ class Outbox(Channel):
         with wait:
             if not self.is_connected:
                 self._connect(wait)
-            result = self._send(*message)
+            self._send(*message)
             guard.unsent.discard(wait)
-            if result is not None:
-                result.block_until_ready()
 
-    def _send(self, tag: int, value: Value) -> Any:
-        """The result of the launch on the GPU, if there is one."""
+    def _send(self, tag: int, value: Value) -> None:
         spec, size, bodies, array = value.spec, 0, [], None
         packet, start = _announcement(tag, spec)
         if start + spec.nbytes <= PACKET:
@@ -196,7 +195,8 @@ class Outbox(Channel):
         if bodies:
             self._transmit(*bodies)
         self._expect_more_of(size)
-        return None if array is None else self._permute_on_gpus(array)
+        if array is not None:
+            self._permute_on_gpus(array)
 
     def _transmit(self, *arrays: Any) -> None:
         host_program(self.pair, tuple(map(len, arrays)), _FORWARD).launch(*arrays)[0].block_until_ready()
@@ -223,7 +223,7 @@ class Inbox(Channel):
                 return Message(tag, Value.from_host(data.view(spec.dtype).reshape(spec.shape), spec.device))
             with jax.enable_x64(True):
                 blank = jnp.zeros(spec.shape, spec.dtype, device=spec.device.jax).block_until_ready()
-            return Message(tag, Value.from_jax(self._permute_on_gpus(blank).block_until_ready(), spec.device))
+            return Message(tag, Value.from_jax(self._permute_on_gpus(blank), spec.device))
 
 
 outbox, inbox = cache(Outbox), cache(Inbox)

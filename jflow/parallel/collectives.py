@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -39,14 +39,13 @@ class ReduceOp(StrEnum):
 
 
 _KINDS = {"avg": "fc", "min": "bif", "max": "bif", "band": "bi", "bor": "bi", "bxor": "bi"}
-_NATIVE = {"sum": lax.psum, "min": lax.pmin, "max": lax.pmax}
 _PAIRWISE: dict[str, Any] = {
     "sum": jnp.add, "product": jnp.multiply, "min": jnp.minimum, "max": jnp.maximum,
     "band": jnp.bitwise_and, "bor": jnp.bitwise_or, "bxor": jnp.bitwise_xor,
 }  # fmt: skip
 
 
-def _checked(op: str, values: Sequence[Value]) -> str:
+def checked_op(op: str, values: Sequence[Value]) -> str:
     if not isinstance(op, str) or op not in ReduceOp.__members__.values():
         raise ValueError(f"op must be a ReduceOp, or one of {', '.join(ReduceOp)}, not {op!r}")
     for value in values if op in _KINDS else ():
@@ -55,14 +54,28 @@ def _checked(op: str, values: Sequence[Value]) -> str:
     return str(op)
 
 
+def _sum(array: Any) -> Any:
+    def by_swapping(own: Any) -> Any:
+        """Two hosts exchange as many bytes as in Gloo's ring, but in one step."""
+        return own + lax.ppermute(own, AXIS, [(0, 1), (1, 0)])
+
+    in_a_ring = partial(lax.psum, axis_name=AXIS)
+    if lax.axis_size(AXIS) > 2:
+        return in_a_ring(array)
+    return lax.platform_dependent(array, cpu=by_swapping, default=in_a_ring)
+
+
+_NATIVE = {"sum": _sum, "min": partial(lax.pmin, axis_name=AXIS), "max": partial(lax.pmax, axis_name=AXIS)}
+
+
 def _all_reduce(array: Any, op: str) -> Any:
     if op == "avg":  # float16 must shrink first, or the sum may overflow
         size = lax.axis_size(AXIS)
-        return lax.psum(array / size, AXIS) if array.dtype == np.float16 else lax.psum(array, AXIS) / size
+        return _sum(array / size) if array.dtype == np.float16 else _sum(array) / size
     if op not in _NATIVE or array.dtype == bool:
         return reduce(_PAIRWISE[op], _all_gather(array))
     if op == "sum" or kind(array.dtype) != "f":
-        return _NATIVE[op](array, AXIS)
+        return _NATIVE[op](array)
     # Gloo and NCCL may drop a NaN, depending on whose it is.
     both = lax.pmax(jnp.stack([array if op == "max" else -array, jnp.isnan(array).astype(array.dtype)]), AXIS)
     return jnp.where(both[1] > 0, np.nan, both[0] if op == "max" else -both[0])
@@ -73,7 +86,7 @@ def _broadcast(array: Any, source: int) -> Any:
     if jnp.iscomplexobj(array):
         return lax.complex(*_broadcast(jnp.stack([array.real, array.imag]), source))
     bits = array.view(f"uint{8 * array.dtype.itemsize}")
-    return lax.psum(jnp.where(lax.axis_index(AXIS) == source, bits, 0), AXIS).view(array.dtype)
+    return _sum(jnp.where(lax.axis_index(AXIS) == source, bits, 0)).view(array.dtype)
 
 
 def _all_gather(array: Any) -> Any:
@@ -134,8 +147,11 @@ class Collective(Exchange):
 
 
 class _Barrier(Collective):
+    def __init__(self, spec: Spec, group: ProcessGroup) -> None:
+        super().__init__(_all_reduce, ("sum",), spec, spec.shape, group)
+        self.name, self.what = "barrier", "barrier()"
+
     def perform(self, values: list[Value]) -> list[Value]:
-        self.name = self.what = "barrier()"
         (result,) = super().perform(values)
         result.array.block_until_ready()
         return [result]
@@ -196,7 +212,7 @@ def _each(body: Callable[..., Any], detail: Any, values: Sequence[Value], group:
 
 def all_reduce(values: Sequence[Value], op: str = "sum", group: ProcessGroup | None = None) -> list[Value]:
     """Each value, combined over the ranks. In a group of one, `values` themselves."""
-    return _each(_all_reduce, _checked(op, values), values, group or world())
+    return _each(_all_reduce, checked_op(op, values), values, group or world())
 
 
 def broadcast(values: Sequence[Value], src: int = 0, group: ProcessGroup | None = None) -> list[Value]:
@@ -218,11 +234,11 @@ def all_to_all(value: Value, group: ProcessGroup | None = None) -> Value:
 
 def reduce_scatter(value: Value, op: str = "sum", group: ProcessGroup | None = None) -> Value:
     """`value` has a row for each rank. The result is this rank's row, combined over the ranks."""
-    return _run(_reduce_scatter, (_checked(op, [value]),), value, value.spec.shape[1:], group or world())
+    return _run(_reduce_scatter, (checked_op(op, [value]),), value, value.spec.shape[1:], group or world())
 
 
 def barrier(group: ProcessGroup | None = None) -> None:
     """Wait until every rank has come here."""
-    group, token = group or world(), Value.from_host(np.zeros((), np.int32))
+    group, token = group or world(), Value.from_host(np.zeros(1, np.int32))
     if group.size() > 1:
-        _interned(_Barrier, _all_reduce, ("sum",), token.spec, (), group)([token])
+        _interned(_Barrier, token.spec, group)([token])

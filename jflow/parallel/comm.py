@@ -196,8 +196,7 @@ def all_to_all(
     if group := member_of(group):
         specs = [local(each)._spec for each in one_each(output_tensor_list, "output_tensor_list", group)]
         _send_each(one_each(input_tensor_list, "input_tensor_list", group), group)
-        received = [messages.recv(rank, spec) for rank, spec in zip(group.ranks, specs)]
-        for output, value in zip(output_tensor_list, received):
+        for output, value in zip(output_tensor_list, messages.recv_each(group.ranks, specs)):
             fill(output, value)
 
 

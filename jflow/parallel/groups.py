@@ -7,6 +7,7 @@ from functools import cache
 from numbers import Integral
 
 from jflow.engine import ranks
+from jflow.parallel.redirection import redirectable
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ProcessGroup:
         return self.ranks.index(rank)
 
 
+@redirectable
 def world() -> ProcessGroup:
     return _first(ranks.identity().size)
 

@@ -15,7 +15,7 @@ from jflow.engine.placements import placement
 from jflow.engine.recording import record
 from jflow.engine.scope import threads, without_autocast
 from jflow.engine.values import Value
-from jflow.parallel.collectives import _checked as checked_op
+from jflow.parallel.collectives import checked_op
 from jflow.parallel.groups import ProcessGroup
 from jflow.parallel.mapped import Axes
 from jflow.parallel.mesh_calls import Pairs, collective_call, index_call, size_of
@@ -46,11 +46,10 @@ class Line:
         if isinstance(tensor, Tensor):
             op = checked_op(op, [Value(tensor._spec)])
             op = _ON_BOOLS.get(op, op) if tensor.dtype is dtypes.bool else op
-        if op == "avg" and tensor.dtype is dtypes.float16:  # the sum may overflow
-            return self.reduced(tensor / self.size, scatters=scatters)
+        if op in ("sum", "avg") and scatters:
+            return self.collective("reduce_scatter", tensor if op == "sum" else tensor / self.size)
         if op in ("sum", "avg"):
-            total = self.collective("reduce_scatter" if scatters else "all_reduce", tensor)
-            return total if op == "sum" else total / self.size
+            return self.collective("all_reduce" if op == "sum" else "average", tensor)
         rows = self.collective("all_to_all" if scatters else "all_gather", tensor)
         if op == "product":
             return without_autocast(rows.prod, 0, dtype=rows.dtype)

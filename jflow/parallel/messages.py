@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from functools import lru_cache
 
 from jflow.engine import ranks, schedule, transfers
@@ -40,29 +41,37 @@ class _Send(Exchange):
 
 
 class _Recv(Exchange):
+    """It takes all its messages before it checks any, so that none is left for a later call to mistake."""
+
     has_effects = True
 
-    def __init__(self, spec: Spec, src: int, tag: int) -> None:
-        super().__init__("recv", spec.device, [], (), binder.settings)
-        self.src, self.tag, self.outputs = src, tag, (spec,)
+    def __init__(self, sources: tuple[int, ...], specs: tuple[Spec, ...], tag: int) -> None:
+        super().__init__("recv", specs[0].device, [], (), binder.settings)
+        self.sources, self.outputs, self.tag = [world().index(src, "src") for src in sources], specs, tag
+        for spec in specs:
+            spec.device.jax  # noqa: B018 - a missing GPU must not cost the message
 
     def perform(self, values: list[Value]) -> list[Value]:
-        (spec,) = self.outputs
-        return [as_expected(_next(self.src, self.tag), self.src, spec.shape, spec.dtype, spec.device)]
+        received = [_next(src, self.tag) for src in self.sources]
+        return [
+            as_expected(value, src, spec.shape, spec.dtype, spec.device)
+            for value, src, spec in zip(received, self.sources, self.outputs)
+        ]
 
 
 _send_call, _recv_call = lru_cache(maxsize=1024)(_Send), lru_cache(maxsize=1024)(_Recv)
 
 
 def _next(src: int, tag: int) -> Value:
-    own, waiting = ranks.identity().rank, _arrived[src, tag]
+    own = ranks.identity().rank
     with _receiving[src]:
-        while not waiting:
+        while (src, tag) not in _arrived:
             if src == own:
                 raise RuntimeError(f"rank {own} would wait for itself for ever: send before you recv")
             message = inbox(src, own).get()
             _arrived[src, message.tag].append(message.value)
-        return waiting.popleft()
+        waiting = _arrived[src, tag]
+        return (waiting if len(waiting) > 1 else _arrived.pop((src, tag))).popleft()
 
 
 def as_expected(value: Value, src: int, shape: object, dtype: object, place: device | None) -> Value:
@@ -83,9 +92,11 @@ def send(value: Value, dst: int, tag: int = INTERNAL) -> None:
 
 def recv(src: int, spec: Spec | None = None, tag: int = INTERNAL) -> Value:
     """The next value from `src` with this tag. Only with a `spec` can a compiled function replay it."""
-    src = world().index(src, "src")
     if spec is not None:
-        spec.device.jax  # noqa: B018 - a missing GPU must not cost the message
-        return _recv_call(spec, src, tag)([])[0]
+        return _recv_call((src,), (spec,), tag)([])[0]
     schedule.leave_capture("receives a tensor without naming its shape, dtype and device")
-    return _next(src, tag)
+    return _next(world().index(src, "src"), tag)
+
+
+def recv_each(sources: Sequence[int], specs: Sequence[Spec]) -> list[Value]:
+    return _recv_call(tuple(sources), tuple(specs), INTERNAL)([])

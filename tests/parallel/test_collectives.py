@@ -52,6 +52,8 @@ def every_collective(device):
     dist.all_gather_into_tensor(x := flow.cat(blanks()), own(), async_op=True).wait()
     same(x, data[:, 0].reshape(-1, 3))
     dist.barrier()
+    with pytest.raises(RuntimeError, match="sent float32"):
+        comm.all_to_all(blanks(), [flow.ones(1, device=device)] * size)
 
     whole = own().requires_grad_()
     comm.all_reduce(whole[:, 1])

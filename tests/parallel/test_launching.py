@@ -29,6 +29,25 @@ def test_the_example(run_ranks):
     assert_example_ran(run_ranks(EXAMPLE, 2))
 
 
+def test_real_cards(run_ranks):
+    """NCCL refuses ranks that share a card. With one, only messages that fit in a packet can be tried."""
+    if flow.device("cuda").jax.platform != "gpu":
+        pytest.skip("needs a GPU")
+    real = {"JAX_PLATFORMS": "cuda,cpu", "JFLOW_VIRTUAL_DEVICES": ""}
+
+    def work(size):
+        rank = flow.env.get_rank()
+        flow.comm.send(flow.arange(size, device="cuda") + rank, 1 - rank)
+        got = flow.comm.recv(1 - rank)
+        assert got.device.index == rank and got.device.jax.platform == "gpu"
+        assert (got + rank).tolist() == list(range(1, size + 1))
+
+    several = flow.cuda.device_count() > 1
+    run_ranks(work, 2, 100_000 if several else 2, env=real)
+    if several:
+        assert_example_ran(run_ranks(EXAMPLE, 2, env=real))
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torchrun comes with PyTorch")
 def test_torchrun(run_ranks, free_port):
     flags = "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port
@@ -76,7 +95,7 @@ def test_init_process_group_needs_no_variables(run_ranks, free_port):
         assert done.returncode == 0, done.stderr
 
 
-def test_what_a_rank_starts_and_listens_on(run_ranks):
+def test_what_a_rank_starts(run_ranks):
     """Rank 0 only imports jflow, and finishes long before the others."""
 
     def work():
@@ -84,7 +103,6 @@ def test_what_a_rank_starts_and_listens_on(run_ranks):
         import threading
 
         import jax
-        import psutil
 
         assert threading.active_count() == 1 and not jax.distributed.is_initialized()
         if os.environ["RANK"] == "0":
@@ -92,10 +110,6 @@ def test_what_a_rank_starts_and_listens_on(run_ranks):
         rank = flow.env.get_rank()
         flow.comm.send(flow.ones(5000, device="cuda"), 3 - rank)
         assert flow.comm.recv(3 - rank).sum().item() == 5000
-        launcher = psutil.Process().parent()
-        job = [launcher, *launcher.children()]
-        listening = [each.laddr.ip for p in job for each in p.net_connections() if each.status == "LISTEN"]
-        assert len(listening) >= 4 and {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
         if rank == 1:  # a worker of the rank's inherits its variables, and must not join in its place
             code = "import jflow as f; print(f.env.get_rank(), (f.ones(2, device='cuda') * 2).sum().item())"
             assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 4.0\n"
@@ -147,18 +161,19 @@ def test_identities():
 
 
 def test_jax_is_told_everything_so_that_it_detects_no_cluster():
-    dog = mock.Mock(me=ranks.Identity(0, 2, 1), coordinator="127.0.0.1:1", starting={0, 1}, exited=set())
+    dog = mock.Mock(me=ranks.Identity(1, 2, 1), coordinator="127.0.0.1:1")
     with (
-        mock.patch.multiple(
-            membership, _connect=lambda _: dog, expect=mock.DEFAULT, jax=mock.DEFAULT
-        ) as mocks,
+        mock.patch("jax.distributed.initialize") as initialize,
         mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="4,5"),
     ):
-        mocks["jax"].config.values = {"jax_num_cpu_devices": -1}
-        membership.join(2)
-    options = mocks["jax"].distributed.initialize.call_args.kwargs
+        membership._initialize(dog, "127.0.0.1")
+    options = initialize.call_args.kwargs
     assert options["cluster_detection_method"] == "deactivate" and options["local_device_ids"] == [1]
-    assert options["coordinator_bind_address"].startswith("127.0.0.1:")
+
+
+def test_a_job_does_not_go_on_if_gloo_cannot_be_told_its_address():
+    with pytest.raises(RuntimeError, match="did not start Gloo"), membership._gloo_on("127.0.0.1"):
+        pass
 
 
 @pytest.fixture
@@ -177,25 +192,32 @@ def hosts():
             done = subprocess.run(["ip", *step.split()], capture_output=True, text=True)
             if done.returncode:
                 pytest.skip(f"network namespaces cannot be made here: {done.stderr.strip()}")
-        # Gloo listens on the address that the host's name stands for.
-        yield [
-            (
-                "ip",
-                "netns",
-                "exec",
-                name,
-                "unshare",
-                "--uts",
-                "sh",
-                "-c",
-                f'hostname 10.77.0.{n + 1}; exec "$@"',
-                "sh",
-            )
-            for n, name in enumerate(names)
-        ]
+        yield [("ip", "netns", "exec", name) for name in names]
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+LISTENERS = """
+import psutil
+flow.comm.send(flow.ones(5000, device="cuda"), 1 - flow.env.get_rank())
+flow.comm.all_reduce(flow.comm.recv(1 - flow.env.get_rank()))
+launcher = psutil.Process().parent()
+sockets = [each for process in (launcher, *launcher.children()) for each in process.net_connections()]
+listening = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"]
+assert len(listening) >= 4 and set(listening) == {"127.0.0.1"}, listening
+"""
+
+
+def test_one_machine_listens_on_loopback_only(run_ranks):
+    run_ranks(LISTENERS, 2)
+
+
+def test_even_if_its_name_stands_for_another_address(run_ranks, hosts):
+    renamed = "unshare", "--uts", "sh", "-c", 'hostname 10.77.0.1 && exec "$@"', "sh"
+    command = *hosts[0], *renamed, *run_ranks.launcher(2), run_ranks.script(LISTENERS)
+    done = run_ranks.finish(run_ranks.start(*command))
+    assert done.returncode == 0, done.stderr
 
 
 def on_two_hosts(run_ranks, hosts, per_node, path):
