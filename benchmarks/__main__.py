@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -26,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
 
     device = options.device or ("cuda" if shutil.which("nvidia-smi") and not options.quick else "cpu")
     try:
-        selected = rows.select(options.rows, device, options.quick)
+        selected = rows.select(options.rows, device, options.quick, _gpu_count() if device == "cuda" else 0)
     except ValueError as error:
         parser.error(str(error))
     usable = [rival for rival in RIVALS if device == "cuda" or rival != "cuda-graph"]
@@ -52,6 +54,14 @@ def main(argv: Sequence[str]) -> int:
         print(f"\n{report.text(result)}", flush=True)
         options.json.write_text(json.dumps(run, indent=1))
     return _status(results, options.check)
+
+
+def _gpu_count() -> int:
+    """This process imports no library that could tell."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return len(visible.split(","))
+    listing = subprocess.getoutput("nvidia-smi -L")
+    return max(1, sum(line.startswith("GPU ") for line in listing.splitlines()))
 
 
 def _status(results: Sequence[compare.Result], check: bool) -> int:

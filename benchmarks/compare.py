@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.modes import MODES
-from benchmarks.rows import Row
+from benchmarks.modes import label
+from benchmarks.rows import KEPT_SPEED, MEMORY_LIMIT, Row
 from benchmarks.worker import Worker
 
 Result = dict[str, Any]
@@ -60,7 +60,8 @@ def _measure_group(rows: Sequence[Row], settings: Settings) -> Iterator[Result]:
                 for trial in trials:
                     trial.ready = {name: threads.submit(trial.prepare, name) for name in trial.entrants}
             for trial in trials:
-                result: Result = {"name": trial.row.name, "input_shape": list(trial.row.shape)}
+                row = trial.row
+                result: Result = {"name": row.name, "input_shape": list(row.shape), "note": row.note}
                 try:
                     result |= trial.run() | {"processes_at_once": at_once}
                 except Exception as error:
@@ -99,6 +100,9 @@ class Race(Trial):
     def entrants(self) -> Sequence[str]:
         return ["jflow", *(rival for rival in self.row.rivals if rival in self.settings.rivals)]
 
+    def label(self, mode: str) -> str:
+        return label(mode, beside_jax=bool(self.row.virtual_devices))
+
     def prepare(self, mode: str) -> Result:
         """Start the mode's process and run its first steps, in which it compiles."""
         variables, side = {}, {}
@@ -120,13 +124,13 @@ class Race(Trial):
 
         def check(mode: str) -> None:
             theirs = self.ready[mode].result()
-            difference = check_agreement(samples, theirs.pop("samples"), tolerance, MODES[mode].label)
+            difference = check_agreement(samples, theirs.pop("samples"), tolerance, self.label(mode))
             self.sides[mode] |= theirs | {"difference": difference}
 
         self._each(check, self.entrants[1:])
         if row.endurance_steps:
             ours["endurance"] = jflow.call("endure", row.endurance_steps)
-        steps = self._time_rounds()
+        steps = self._time_rounds("rounds_s")
         if row.recording_limit_ms is not None:
             ours["recording_ms"] = jflow.call("recording_ms", max(steps, 5))
         ours |= jflow.call("programs")
@@ -135,7 +139,16 @@ class Race(Trial):
             lambda mode: self.sides[mode].update(self.workers[mode].call("memory")), ["jflow", "eager"]
         )
         environments = self._each(lambda mode: self.workers[mode].call("environment"), self.entrants)
+        if row.alone:
+            self._each(lambda mode: self.workers[mode].call("go_alone"), self.entrants)
         return {
+            **(
+                {"alone_steps": self._time_rounds("alone_rounds_s"), "kept_threshold": KEPT_SPEED}
+                if row.alone
+                else {}
+            ),
+            "beside_jax": bool(row.virtual_devices),
+            "memory_limit": None if row.ranks > 1 or row.virtual_devices else MEMORY_LIMIT,
             "environment": {key: value for each in environments.values() for key, value in each.items()},
             "tolerance": tolerance,
             "speed_threshold": row.speed.get(device),
@@ -147,7 +160,7 @@ class Race(Trial):
             "rivals": {mode: self.sides[mode] for mode in self.entrants[1:]},
         }
 
-    def _time_rounds(self) -> int:
+    def _time_rounds(self, key: str) -> int:
         """Time each mode's rounds, and return their steps: as many as take the slowest mode the set time."""
         order, seconds = list(self.entrants), self.settings.seconds
 
@@ -160,7 +173,7 @@ class Race(Trial):
         steps = math.ceil(steps * seconds / slowest)
         for _ in range(self.settings.rounds):
             for mode, length in time(steps).items():
-                self.sides[mode].setdefault("rounds_s", []).append(length)
+                self.sides[mode].setdefault(key, []).append(length)
             order.reverse()
         return steps
 
@@ -178,7 +191,7 @@ class Race(Trial):
                 self.sides[mode] = {"error": _described(error)}
         errors = {mode: side["error"] for mode, side in self.sides.items() if "error" in side}
         if len(errors) == len(self.sides) - 1:
-            raise RuntimeError("; ".join(f"{MODES[mode].label}: {error}" for mode, error in errors.items()))
+            raise RuntimeError("; ".join(f"{self.label(mode)}: {error}" for mode, error in errors.items()))
         return results
 
 

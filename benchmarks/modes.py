@@ -142,3 +142,8 @@ RIVALS = {
     "cuda-graph": CudaGraph,
 }
 MODES = {"jflow": OneflowCompile, **RIVALS}
+
+
+def label(mode: str, *, beside_jax: bool) -> str:
+    """Every row's first rival goes by the name "eager", even where it is hand-written JAX."""
+    return "JAX" if beside_jax and mode == "eager" else MODES[mode].label

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from benchmarks import verdict
 from benchmarks.compare import Result
-from benchmarks.modes import MODES
 
 
 def text(result: Result) -> str:
@@ -21,18 +20,25 @@ def text(result: Result) -> str:
 def _race_lines(result: Result) -> list[str]:
     sides, rivals = verdict.sides(result), verdict.rivals(result)
     lines = [
-        f"{MODES[mode].label} {result['name']} time: {_step(result, mode)}ms "
-        f"(= {verdict.round_ms(result, mode):.1f}ms / {result['steps']}, input_shape={result['input_shape']})"
+        f"{verdict.label(result, mode)} {result['name']} time: {_step(result, mode)}ms "
+        f"(= {verdict.round_ms(result, mode):.1f}ms / {result['steps']}, input_shape={_input(result)})"
         for mode in sides
     ]
     for rival, side in rivals.items():
-        against = "" if rival == "eager" else f" to {MODES[rival].label}"
+        against = "" if rival == "eager" else f" to {verdict.label(result, rival)}"
         lines += [
             f"Relative speed{against}: {verdict.relative_speed(result, rival):.2f} "
             f"(= {_step(result, rival)}ms / {_step(result, 'jflow')}ms)",
             f"  by round: {_spread(result, rival)}; results differ by {side['difference']:.1e}",
         ]
-    lines += [f"  {MODES[mode].label}{_crowded(result)}: {_process(side)}" for mode, side in sides.items()]
+    if "kept_threshold" in result and "eager" in rivals:
+        lines.append(
+            f"  one process on a rank's cores: {verdict.relative_speed_alone(result):.2f}, "
+            f"of which the job keeps {verdict.kept_speed(result):.0%}"
+        )
+    lines += [
+        f"  {verdict.label(result, mode)}{_crowded(result)}: {_process(side)}" for mode, side in sides.items()
+    ]
     if cold := result.get("cold"):
         lines.append(f"  jflow with an empty cache{_crowded(result)}: {_process(cold)}")
     return lines + [f"  {note}" for note in _notes(result)]
@@ -60,7 +66,7 @@ def markdown(run: Result) -> str:
     measured = [result for result in run["rows"] if "error" not in result]
     raced = [result for result in measured if "rivals" in result]
     speed = {
-        "Input": lambda result: str(result["input_shape"]),
+        "Input": _input,
         "jflow, ms": lambda result: _step(result, "jflow"),
         "PyTorch, ms": lambda result: _step(result, "eager"),
         "Relative speed": lambda result: f"**{verdict.relative_speed(result):.2f}**",
@@ -101,10 +107,20 @@ def markdown(run: Result) -> str:
         for result in run["rows"]
         for failure in verdict.failures(result)
     ]
-    beside_eager = [result for result in raced if "eager" in verdict.rivals(result)]
+    finished = [result for result in raced if "eager" in verdict.rivals(result)]
+    beside_eager = [result for result in finished if not result.get("beside_jax")]
+    beside_jax = [result for result in finished if result.get("beside_jax")]
+    kept = {
+        "One process: relative speed": lambda result: f"{verdict.relative_speed_alone(result):.2f}",
+        "The job": lambda result: f"{verdict.relative_speed(result):.2f}",
+        "Kept": lambda result: f"**{verdict.kept_speed(result):.0%}**",
+        "Threshold": lambda result: f"{result['kept_threshold']:.0%}",
+    }
     parts = [
         " on ".join([f"`{run['command']}`", *map(environment, (raced or measured)[:1])]) + ".",
         _table(beside_eager, speed),
+        _table([result for result in beside_eager if "kept_threshold" in result], kept),
+        _table(beside_jax, {name.replace("PyTorch", "JAX"): cell for name, cell in speed.items()}),
         _modes_table([result for result in raced if len(result["rivals"]) > 1]),
         _table([result for result in measured if "loading" in result], loading),
         _table(beside_eager, costs),
@@ -128,7 +144,15 @@ def _modes_table(results: Sequence[Result]) -> str:
                 speed, threshold = f"**{speed}**", str(result["fastest_threshold"] or "")
             start = [_first_step(side) + _crowded(result), f"{sum(side['first_steps_s']):.2f}"]
             lines.append(
-                [result["name"], MODES[mode].label, _step(result, mode), speed, spread, threshold, *start]
+                [
+                    result["name"],
+                    verdict.label(result, mode),
+                    _step(result, mode),
+                    speed,
+                    spread,
+                    threshold,
+                    *start,
+                ]
             )
     first = "Cold first step, s" if all("cold" in result for result in results) else "First step, s"
     heading = ["Mode", "ms", "jflow's relative speed", "By round", "Threshold", first, "All checked steps, s"]
@@ -174,6 +198,10 @@ def _process(side: Result) -> str:
         facts.append(f"peak MiB {_peak(side)}")
     facts += [f"{side[count]} {count}" for count in ("compiled", "loaded") if count in side]
     return ", ".join(facts)
+
+
+def _input(result: Result) -> str:
+    return ", ".join(filter(None, [str(result["input_shape"]), result.get("note")]))
 
 
 def _step(result: Result, mode: str) -> str:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 
-from benchmarks import workloads
+from benchmarks import spmd, workloads
 from benchmarks.modes import RIVALS
 
 MEMORY_LIMIT = 1.2
 GROWTH_LIMIT_BYTES = 2 * 2**20
+KEPT_SPEED = 0.9
 
 # Float32 sums taken in another order differ in the sixth digit, and a few updates magnify that.
 FLOAT32 = 1e-4
@@ -28,6 +29,10 @@ class Row:
     `speed` is the least speed relative to PyTorch eager, and `speed_over_fastest` to the fastest rival.
     A `compiled` row's workload also takes a `Mode`. A row with a `load_speedup` has no rival in PyTorch:
     it times `load_graph` beside compiling.
+
+    Each mode runs as a job of `ranks` processes. One of them then times the workload `alone`, if there is
+    one, and the job must keep `KEPT_SPEED` of that relative speed. A row with `virtual_devices` runs on the
+    CPU, and its rival is JAX itself.
     """
 
     name: str
@@ -43,12 +48,23 @@ class Row:
     rivals: tuple[str, ...] = ("eager",)
     speed_over_fastest: Mapping[str, float] = field(default_factory=dict)
     load_speedup: float | None = None
+    ranks: int = 1
+    alone: Callable[..., workloads.Iterations] | None = None
+    note: str = ""  # follows the input's shape in a report
+    virtual_devices: int = 0
+
+    def runs_on(self, device: str, gpus: int) -> bool:
+        return not self.gpu_only if device == "cpu" else not self.virtual_devices and self.ranks <= gpus
 
 
 resnet50 = partial(workloads.train, model="resnet50", classes=1000)
 compiled_resnet50 = partial(workloads.train_compiled, model="resnet50", classes=1000)
 inference = partial(workloads.infer_compiled, model="resnet50")
 compiled_row = partial(Row, compiled=True, rivals=tuple(RIVALS), quick=False)
+mlp = partial(workloads.train, model="mlp", classes=10)
+ddp_row = partial(Row, ranks=2, note="ddp, world size=2")
+spmd_row = partial(Row, speed={"cpu": 0.9}, quick=False, virtual_devices=8, note="8 devices")
+MESSAGES = {"8B": 8, "64KB": 64_000, "1MB": 10**6, "16MB": 16 * 10**6, "100MB": 10**8}
 IMAGE = (3, 224, 224)
 LARGE = (4096, 1024)
 
@@ -67,7 +83,7 @@ ROWS = (
     ),
     Row("softmax-large", workloads.softmax, LARGE, speed={"cpu": 0.7, "cuda": 1.0}),
     Row("softmax-small", workloads.softmax, (32, 128)),
-    Row("mlp", partial(workloads.train, model="mlp", classes=10), (32, 64), speed={"cpu": 1.5}),
+    Row("mlp", mlp, (32, 64), speed={"cpu": 1.5}),
     Row("endurance", workloads.drift, (32, 64), endurance_steps=3000),
     Row(
         "resnet50-host",
@@ -115,12 +131,39 @@ ROWS = (
         gpu_only=True,
     ),
     compiled_row("load_graph", inference, (1, *IMAGE), rivals=(), load_speedup=5.0),
+    *(
+        ddp_row(
+            f"ddp-resnet50-b{batch}",
+            partial(resnet50, ddp=True),
+            (batch, *IMAGE),
+            alone=resnet50,
+            tolerance=CONVOLUTIONS,
+            quick=False,
+        )
+        for batch in (16, 8, 4, 2, 1)
+    ),
+    ddp_row("ddp-mlp", partial(mlp, ddp=True), (32, 64)),
+    *(
+        Row(
+            f"{name}-{size}",
+            workload,
+            (count // 4,),
+            speed={"cpu": 0.8} if count >= 10**6 else {},
+            quick=False,
+            ranks=2,
+            note="world size=2",
+        )
+        for name, workload in (("send-recv", workloads.round_trip), ("all-reduce", workloads.all_reduce))
+        for size, count in MESSAGES.items()
+    ),
+    spmd_row("pmap-step", spmd.pmap_step, spmd.PMAP_SHAPE),
+    spmd_row("ring-attention", spmd.ring_attention, spmd.ATTENTION_SHAPE),
 )
 
 
-def select(patterns: Sequence[str], device: str, quick: bool) -> list[Row]:
+def select(patterns: Sequence[str], device: str, quick: bool, gpus: int = 1) -> list[Row]:
     """The device's rows that match the shell-style `patterns`, in their order, or else its usual rows."""
-    rows = {row.name: row for row in ROWS if device == "cuda" or not row.gpu_only}
+    rows = {row.name: row for row in ROWS if row.runs_on(device, gpus)}
     if not patterns:
         return [row for row in rows.values() if row.quick or not quick]
     chosen = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import platform
@@ -11,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Mapping
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,6 +31,7 @@ CHECKED_STEPS = 4
 # A compiled row has four batches, and every mode replays from its fifth step at the latest.
 CHECKED_COMPILED_STEPS = 8
 SAMPLED_ELEMENTS = 256
+MEETING_FILE = "BENCHMARK_MEETING_FILE"  # the name of a variable
 
 
 class Runner:
@@ -36,12 +39,22 @@ class Runner:
 
     def __init__(self, mode: str, row: Row, device: str, variables: Mapping[str, str]) -> None:
         os.environ.update(variables)
-        self.library, self.device = "jflow" if mode == "jflow" else "torch", device
+        self.library = "jflow" if mode == "jflow" else "jax" if row.virtual_devices else "torch"
+        self.row, self.device = row, device
+        if row.virtual_devices:
+            name = "JFLOW_VIRTUAL_DEVICES" if mode == "jflow" else "JAX_NUM_CPU_DEVICES"
+            os.environ.update({name: str(row.virtual_devices), "JAX_PLATFORMS": "cpu"})
+        self.rank = int(os.environ["RANK"]) if row.ranks > 1 else 0
+        if row.ranks > 1:
+            _take_share_of_cores(self.rank, row.ranks)
         self.lib = importlib.import_module(self.library)
-        self.lib.backends.cuda.matmul.allow_tf32 = False
-        self.lib.backends.cudnn.allow_tf32 = True
+        if self.library != "jax":
+            self.lib.backends.cuda.matmul.allow_tf32 = False
+            self.lib.backends.cudnn.allow_tf32 = True
         if self.library == "torch":
             self.lib.backends.cudnn.benchmark = True
+        if row.ranks > 1:
+            self._join_job()
         self.imported_bytes = resident_bytes() if device == "cpu" else 0
         if row.compiled:
             self.mode, self.checked_steps = MODES[mode](self.lib), CHECKED_COMPILED_STEPS
@@ -51,6 +64,24 @@ class Runner:
             self.iterations = row.workload(self.lib, device, row.shape)
         next(self.iterations)
         synchronize(self.lib, device)
+
+    def _join_job(self) -> None:
+        backend = "nccl" if self.device == "cuda" else "gloo"
+        if self.device == "cuda":
+            self.lib.cuda.set_device(self.rank)
+        if self.library == "jflow":
+            self.lib.distributed.init_process_group(backend)
+        else:
+            meeting = f"file://{os.environ[MEETING_FILE]}"
+            self.lib.distributed.init_process_group(
+                backend, meeting, rank=self.rank, world_size=self.row.ranks
+            )
+            atexit.register(self.lib.distributed.destroy_process_group)
+
+    def go_alone(self) -> None:
+        """From now on rank 0 runs the row's one-process workload, on the same cores, and the others rest."""
+        self.iterations = repeat(()) if self.rank else self.row.alone(self.lib, self.device, self.row.shape)
+        self.time(1 + CHECKED_STEPS)
 
     def environment(self) -> dict[str, Any]:
         """The device's name and the versions of what this process has imported."""
@@ -142,6 +173,15 @@ class Runner:
         # Linux starts this count at the parent's size, which is why the parent imports neither library.
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _take_share_of_cores(rank: int, ranks: int) -> None:
+    """Before the library is imported, which sizes its thread pools by this."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count())
+    count = max(len(cores) // ranks, 1)
+    os.environ["OMP_NUM_THREADS"] = str(count)
+    if hasattr(os, "sched_setaffinity") and len(cores) >= ranks:
+        os.sched_setaffinity(0, cores[rank * count : (rank + 1) * count])
 
 
 def sample(result: Any) -> list[float]:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import statistics
 
+from benchmarks import modes
 from benchmarks.compare import Result
-from benchmarks.modes import MODES
 from benchmarks.rows import GROWTH_LIMIT_BYTES, MEMORY_LIMIT
+
+
+def label(result: Result, mode: str) -> str:
+    return modes.label(mode, beside_jax=result.get("beside_jax", False))
 
 
 def rivals(result: Result) -> dict[str, Result]:
@@ -31,6 +35,16 @@ def relative_speed(result: Result, rival: str = "eager") -> float:
     return round_ms(result, rival) / round_ms(result, "jflow")
 
 
+def relative_speed_alone(result: Result) -> float:
+    """Of one process, with the cores that each rank has."""
+    ours, theirs = (statistics.median(sides(result)[mode]["alone_rounds_s"]) for mode in ("jflow", "eager"))
+    return theirs / ours
+
+
+def kept_speed(result: Result) -> float:
+    return relative_speed(result) / relative_speed_alone(result)
+
+
 def fastest(result: Result) -> str:
     return min(rivals(result), key=lambda rival: round_ms(result, rival))
 
@@ -53,7 +67,7 @@ def failures(result: Result) -> list[str]:
     if "error" in result:
         return [result["error"]]
     failed = {mode: side for mode, side in result.get("rivals", {}).items() if "error" in side}
-    return [f"{MODES[mode].label}: {side['error']}" for mode, side in failed.items()]
+    return [f"{label(result, mode)}: {side['error']}" for mode, side in failed.items()]
 
 
 def misses(result: Result) -> list[str]:
@@ -65,11 +79,15 @@ def misses(result: Result) -> list[str]:
     if "eager" in rivals(result):
         if threshold is not None and relative_speed(result) < threshold:
             found.append(f"relative speed {relative_speed(result):.2f} is under {threshold}")
-        if relative_memory(result) > MEMORY_LIMIT:
-            found.append(f"peak memory is {relative_memory(result):.2f}x PyTorch's, over {MEMORY_LIMIT}x")
+        if (most := result.get("memory_limit", MEMORY_LIMIT)) and relative_memory(result) > most:
+            found.append(f"peak memory is {relative_memory(result):.2f}x PyTorch's, over {most}x")
+        if (least := result.get("kept_threshold")) and (kept := kept_speed(result)) < least:
+            found.append(f"it keeps {kept:.0%} of one process's relative speed, under {least:.0%}")
     best, threshold = fastest(result), result["fastest_threshold"]
     if threshold is not None and (speed := relative_speed(result, best)) < threshold:
-        found.append(f"speed {speed:.2f} relative to the fastest, {MODES[best].label}, is under {threshold}")
+        found.append(
+            f"speed {speed:.2f} relative to the fastest, {label(result, best)}, is under {threshold}"
+        )
     if limit is not None and ours["recording_ms"] > limit:
         found.append(f"recording takes {ours['recording_ms']:.2f}ms, over {limit}ms")
     if "cold" in result and ours["compiled"]:

@@ -58,12 +58,21 @@ def labelled(lib: ModuleType, shape: Shape, classes: int, device: str, seed: int
 
 
 def train(
-    lib: ModuleType, device: str, shape: Shape, *, model: str, classes: int, from_host: bool = False
+    lib: ModuleType,
+    device: str,
+    shape: Shape,
+    *,
+    model: str,
+    classes: int,
+    from_host: bool = False,
+    ddp: bool = False,
 ) -> Iterations:
-    """SGD with momentum, the loss read at every step."""
+    """SGD with momentum, the loss read at every step. With `ddp`, each rank has batches of its own."""
     network = with_seeded_weights(lib, getattr(models, model)(lib), device)
+    seeds = [seed + 2 * lib.distributed.get_rank() if ddp else seed for seed in (1, 2)]
+    network = lib.nn.parallel.DistributedDataParallel(network) if ddp else network
     optimizer = lib.optim.SGD(network.parameters(), lr=0.001, momentum=0.9)
-    batches = [labelled(lib, shape, classes, "cpu" if from_host else device, seed) for seed in (1, 2)]
+    batches = [labelled(lib, shape, classes, "cpu" if from_host else device, seed) for seed in seeds]
     yield ()
     for x, y in cycle(batches):
         optimizer.zero_grad()
@@ -164,6 +173,33 @@ def download(lib: ModuleType, device: str, shape: Shape) -> Iterations:
         target.copy_(source)
         synchronize(lib, device)
         yield (target,)
+
+
+def round_trip(lib: ModuleType, device: str, shape: Shape) -> Iterations:
+    """Rank 0 sends a tensor to rank 1, which sends it back."""
+    dist, rank = lib.distributed, lib.distributed.get_rank()
+    sources = [normal(lib, shape, device, seed) for seed in (1, 2)] if rank == 0 else [None]
+    target = lib.zeros(shape, device=device)
+    yield ()
+    for source in cycle(sources):
+        if rank == 0:
+            dist.send(source, 1)
+            dist.recv(target, 1)
+        else:
+            dist.recv(target, 0)
+            dist.send(target, 0)
+        synchronize(lib, device)
+        yield (target,)
+
+
+def all_reduce(lib: ModuleType, device: str, shape: Shape) -> Iterations:
+    """A sum over the ranks, in place. It reaches infinity in time, which takes no longer to add."""
+    tensor = normal(lib, shape, device, lib.distributed.get_rank())
+    yield ()
+    while True:
+        lib.distributed.all_reduce(tensor)
+        synchronize(lib, device)
+        yield (tensor,)
 
 
 def drift(lib: ModuleType, device: str, shape: Shape) -> Iterations:

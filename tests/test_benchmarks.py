@@ -134,6 +134,24 @@ def test_loading_must_be_soon_and_compile_nothing():
     assert "| `load_graph` | 12.000 | 2.000 | **6.00** | 5.0 | 0 | 1.0 |" in page(loading(), result())
 
 
+def test_a_job_must_keep_its_share_of_one_processs_speed():
+    def job(alone_seconds):
+        row = result(alone_rounds_s=[1.0], peak_bytes=9 * MIB)
+        row["rivals"]["eager"]["alone_rounds_s"] = [alone_seconds]
+        return row | {"note": "ddp, world size=2", "kept_threshold": 0.9, "memory_limit": None}
+
+    assert verdict.misses(job(1.6)) == []
+    assert verdict.misses(job(2.0)) == ["it keeps 75% of one process's relative speed, under 90%"]
+    assert "input_shape=[16, 3, 224, 224], ddp, world size=2)" in report.text(job(2.0))
+    assert "| `resnet50` | 2.00 | 1.50 | **75%** | 90% |" in page(job(2.0))
+
+
+def test_jax_is_named_where_it_is_the_rival():
+    row = result() | {"beside_jax": True}
+    assert "JAX resnet50 time: 17.3ms" in report.text(row)
+    assert "| JAX, ms |" in page(row) and "PyTorch" not in page(row)
+
+
 def test_results_within_the_tolerance_agree():
     assert compare.check_agreement([[2.001], [0, 0]], [[2.0], [0, 0]], 1e-3) == pytest.approx(5e-4)
 
@@ -145,12 +163,14 @@ def test_a_later_loss_that_differs_is_caught(loss):
 
 
 def test_selecting_rows():
-    def names(*patterns, device="cpu", quick=False):
-        return [row.name for row in rows.select(patterns, device, quick)]
+    def names(*patterns, device="cpu", quick=False, gpus=1):
+        return [row.name for row in rows.select(patterns, device, quick, gpus)]
 
     assert names("mlp", "resnet50-b[12]", "ml*", quick=True) == ["mlp", "resnet50-b2", "resnet50-b1"]
     assert names("copy-*") == ["copy-cast"]
-    assert set(names(quick=True)) < set(names()) < set(names(device="cuda"))
+    assert set(names(quick=True)) < set(names())
+    assert "gpt" in set(names(device="cuda")) - set(names())
+    assert "ddp-mlp" in set(names(device="cuda", gpus=2)) - set(names(device="cuda"))
     with pytest.raises(ValueError, match=r"no row on cpu matches 'copy-upload'.*copy-cast"):
         names("mlp", "copy-upload")
 
@@ -239,6 +259,14 @@ def test_load_graph_in_real_processes_compiles_nothing():
     (measured,) = compare.measure([row], settings)
     assert verdict.failures(measured) == []
     assert measured["compiling"]["compiled"] > measured["loading"]["compiled"] == 0
+
+
+def test_a_job_of_each_library_gives_the_same_losses():
+    row = rows.ddp_row("job", partial(rows.mlp, ddp=True), (4, 64), alone=rows.mlp)
+    settings = compare.Settings("cpu", ["eager"], rounds=1, seconds=0.01, jobs=2, cold=False, timeout=120)
+    (measured,) = compare.measure([row], settings)
+    assert verdict.failures(measured) == []
+    assert all(len(side["alone_rounds_s"]) == 1 for side in verdict.sides(measured).values())
 
 
 MISMATCHED = """
