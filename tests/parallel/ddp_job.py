@@ -148,7 +148,10 @@ def accumulation(lib, model, optimizer):
 def several_forward_passes(lib, model, optimizer):
     for step in range(2):
         optimizer.zero_grad()
-        (loss_of(lib, model, *batch(lib, step)) + loss_of(lib, model, *batch(lib, step + 2))).backward()
+        # PyTorch 2.11 refuses the backward pass if it has sent a buffer that it had saved.
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            loss = loss_of(lib, model, *batch(lib, step)) + loss_of(lib, model, *batch(lib, step + 2))
+        loss.backward()
         optimizer.step()
 
 
@@ -394,6 +397,20 @@ def many_dtypes_devices_and_buckets():
     assert (model.mask.tolist(), model.exact.item()) == ([False, False], 2**60 + 2)
     assert model.large.tolist() == [3.0] * 20
     assert repr(model.signed.tolist()) == "[-0.0, -inf, 0.0]"
+
+
+@check
+def reading_a_norm_on_one_rank_changes_no_bit():
+    flow.manual_seed(RANK)
+    model = DDP(nn.Linear(64, 64).to(DEVICE))
+    optimizer = flow.optim.AdamW(model.parameters(), lr=0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(flow.randn(8, 64, device=DEVICE)).square().sum().backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        assert RANK or norm.item() > 0.1
+        optimizer.step()
+    assert_identical([*model.parameters(), *(state["exp_avg"] for state in optimizer.state.values())])
 
 
 @check

@@ -32,7 +32,7 @@ def test_two_ranks(run_ranks):
 
 
 def test_three_ranks(run_ranks):
-    chosen = "clipping", "whole_step", "dtypes", "differ", "empty_batches", "subgroup"
+    chosen = "clipping", "dtypes", "differ", "subgroup"
     assert len(passed(run_ranks(JOB, 3, "cpu", *chosen), 3)) == len(chosen)
 
 

@@ -12,8 +12,9 @@ from jflow.engine import sites
 from jflow.engine.devices import device as Device
 from jflow.nn.modules.module import Module
 from jflow.nn.modules.normalization import _BatchNorm
-from jflow.parallel import collectives
+from jflow.parallel import collectives, comm
 from jflow.parallel.groups import ProcessGroup, world
+from jflow.parallel.redirection import redirection
 
 
 class _SumOverRanks(Function):
@@ -56,17 +57,26 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group = process_group
 
     def _normalized(self, input: Tensor, mean: Any, var: Any, count: Tensor | None) -> Tensor:
-        if not self.training or (group := self.process_group or world()).size() == 1:
+        if not self.training or (moments := self._moments(input)) is None:
             return super()._normalized(input, mean, var, count)
+        return functions.batch_norm_by_parts(
+            input, moments, self.weight, self.bias, mean, var, count, self.momentum, self.eps
+        )
+
+    def _moments(self, input: Tensor) -> Tensor | None:
+        """A row for each part of the batch, or None if this is all of it."""
+        if redirection.target is not None:  # the parts are on the devices of a mapped function
+            rows: list[Any] = [None] * redirection.target.axis_size(self.process_group)
+            comm.all_gather(rows, functions.batch_part_moments(input, 0, 1), group=self.process_group)
+            return functions.cat(rows)
+        if (group := self.process_group or world()).size() == 1:
+            return None
         if group.rank() < 0:
             raise RuntimeError(
                 f"only the ranks of its process_group, {list(group.ranks)}, can train this layer"
             )
         own = functions.batch_part_moments(input, group.rank(), group.size())
-        moments = _SumOverRanks.apply(group, id(self), own)
-        return functions.batch_norm_by_parts(
-            input, moments, self.weight, self.bias, mean, var, count, self.momentum, self.eps
-        )
+        return _SumOverRanks.apply(group, id(self), own)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: ProcessGroup | None = None) -> Any:

@@ -16,15 +16,15 @@ from jflow.distributed import all_gather_object
 from jflow.engine import schedule, transfers, watchdog
 from jflow.engine.backward import passes
 from jflow.engine.binding import binder
-from jflow.engine.scope import lock, threads
+from jflow.engine.scope import threads
 from jflow.engine.stages import Exchange
 from jflow.engine.values import Spec, Value
 from jflow.nn.modules.module import Module
+from jflow.nn.utils.gradients import REPLICA, launch_apart
 from jflow.parallel import collectives
 from jflow.parallel.buckets import buckets_for, fill
 from jflow.parallel.groups import ProcessGroup, world
 
-_HOOK = "DistributedDataParallel"  # one key, so a parameter answers to the latest wrapper alone
 _orders = count()  # all ranks wrap their models in one order, but may reach them in any
 
 
@@ -74,8 +74,8 @@ class Replica:
         for parameter in parameters:
             if not hasattr(parameter, "_leaf"):  # it is frozen, but may thaw
                 parameter._leaf = Leaf(parameter)
-            if parameter._leaf.after.get(_HOOK) is not self:
-                parameter._leaf.after[_HOOK] = self
+            if parameter._leaf.after.get(REPLICA) is not self:
+                parameter._leaf.after[REPLICA] = self
         return [each for each in parameters if each._edge], [
             each for each in buffers if each._storage.spec.size
         ]
@@ -167,8 +167,8 @@ class Replica:
             for at, is_used in zip(missing, self._used_anywhere(missing, used)):
                 if is_used:
                     parameters[at]._grad = wrap(means[at])
-        del used
-        _launch([*means, *copies])
+        del used, means, copies
+        launch_apart([*(each._grad for each in parameters if each._grad is not None), *buffers])
 
     def _used_anywhere(self, missing: tuple[int, ...], used: Value) -> tuple[bool, ...]:
         """Which of the `missing` gradients some other rank has.
@@ -202,13 +202,6 @@ def _unaveraged(spec: Spec) -> Value:
 
 def _is_whole(tensor: Tensor) -> bool:
     return tensor._layout is None and tensor._storage.value is not None
-
-
-def _launch(values: Sequence[Value]) -> None:
-    """Apart from what follows, which XLA then compiles alike whatever else a rank reads."""
-    with lock:
-        capture = threads.scope.capture
-        schedule.compute(values) if capture is None else capture.cut()
 
 
 def _pattern(missing: Sequence[int], used: Value) -> tuple[bool, ...]:

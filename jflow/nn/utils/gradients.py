@@ -6,7 +6,11 @@ import math
 from collections.abc import Iterable
 
 from jflow.core import factories, functions
-from jflow.core.tensor import Tensor
+from jflow.core.tensor import Tensor, compute
+from jflow.engine import membership
+from jflow.engine.scope import threads
+
+REPLICA = "DistributedDataParallel"  # the key of its hook on a parameter, which the latest wrapper takes over
 
 
 def with_gradients(parameters: Tensor | Iterable[Tensor]) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
@@ -20,7 +24,20 @@ def with_gradients(parameters: Tensor | Iterable[Tensor]) -> Iterable[tuple[list
                 owners, gradients = by_device.setdefault(device, ([], []))
             owners.append(parameter)
             gradients.append(gradient)
+    if membership.is_expected:
+        for owners, gradients in by_device.values():
+            if any(hasattr(owner, "_leaf") and REPLICA in owner._leaf.after for owner in owners):
+                launch_apart(gradients)
     return by_device.values()
+
+
+def launch_apart(tensors: Iterable[Tensor]) -> None:
+    """Keep the work on replicas' tensors out of the next program.
+
+    Where a program is cut changes its rounding. So they would drift apart if one rank read a norm in between.
+    """
+    capture = threads.scope.capture
+    compute(tensors) if capture is None else capture.cut()
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
