@@ -15,7 +15,6 @@ import psutil
 
 from jflow.engine import membership, ranks
 from jflow.engine.errors import OutOfMemoryError
-from jflow.engine.lifeline import in_background
 
 # Bytes. Less than this travels with the launch that first needs it, which is cheaper than a call of its own.
 SMALL_TRANSFER = 2**16
@@ -73,8 +72,7 @@ def expect_job() -> None:
         if ranks.identity().is_launched:
             backend()
         else:  # the variables alone do not prove that there are other ranks
-            membership.expect()
-            in_background(backend)
+            membership.join_in_background(backend)
 
 
 @cache

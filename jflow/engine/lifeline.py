@@ -13,12 +13,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from jflow.engine.ranks import LOOPBACK
 
 News = dict[str, Any]
+T = TypeVar("T")
 _LONGEST = 2**20  # bytes in a line
+_GREETING = 10.0  # seconds in which a caller must say who it is
 _SILENCE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
 
 
@@ -26,6 +28,18 @@ def in_background(function: Callable[..., object], *args: Any) -> threading.Thre
     thread = threading.Thread(target=function, args=args, name=f"jflow {function.__name__}", daemon=True)
     thread.start()
     return thread
+
+
+def persistently(connect: Callable[[], T], patience: float) -> T:
+    """The hub may start later than those who look for it."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return connect()
+        except ConnectionError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"gave up after {patience:g} s: {error}") from None
+            time.sleep(0.05)
 
 
 def _interface_for(host: str) -> str:
@@ -46,18 +60,11 @@ class Line:
         _close_in_forks(connection)
 
     @staticmethod
-    def to(host: str, port: int, patience: float) -> Line:
-        """The hub may start later than those who look for it."""
-        deadline = time.monotonic() + patience
-        while True:
-            try:
-                return Line(socket.create_connection((socket.gethostbyname(host), port), timeout=5))
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise TimeoutError(
-                        f"rank 0's machine did not answer at {host}:{port} within {patience:g} s: {error}"
-                    ) from None
-                time.sleep(0.05)
+    def to(host: str, port: int) -> Line:
+        try:
+            return Line(socket.create_connection((socket.gethostbyname(host), port), timeout=5))
+        except OSError as error:
+            raise ConnectionError(f"rank 0's machine does not answer at {host}:{port}: {error}") from None
 
     def tell(self, **news: Any) -> None:
         with self._writing, contextlib.suppress(OSError):  # its reader notices a broken line
@@ -88,16 +95,19 @@ class Hub:
         self._history: list[News] = []
         self._lock = threading.Lock()
         _close_in_forks(self._server)
-        in_background(self._accept)
+        for _ in range(2 * size + 4):  # for ranks, launchers and strays. At exit no thread can be started
+            in_background(self._accept)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                in_background(self._serve, Line(self._server.accept()[0]))
+                self._serve(Line(self._server.accept()[0]))
 
     def _serve(self, line: Line) -> None:
         incoming = iter(line)
+        line.connection.settimeout(_GREETING)
         hello = next(incoming, {})
+        line.connection.settimeout(None)
         if hello.get("kind") == "hello" and self._admit(line, hello):
             self._pass_on(hello)
             for news in incoming:

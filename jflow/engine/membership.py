@@ -10,6 +10,7 @@ import glob
 import io
 import os
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,14 +19,14 @@ from typing import Any, NoReturn
 import jax
 
 from jflow.engine import ranks, watchdog
-from jflow.engine.lifeline import Hub, Line
+from jflow.engine.lifeline import Hub, Line, in_background, persistently
 from jflow.engine.watchdog import Watchdog, named
 
 _LAST_CALL = 10.0  # seconds that an exiting rank waits for ranks that it has not heard of yet
 _HEARTBEAT = 60  # seconds; the lifeline notices a death sooner, and says whose
 _MONTH = 30 * 24 * 3600
 
-_connecting = threading.Lock()
+_connecting = threading.RLock()
 _exit_code: object = None
 _failure: str | None = None
 is_expected = False  # this process is on its way into a job
@@ -36,23 +37,34 @@ def is_member() -> bool:
 
 
 def _connect(patience: float) -> Watchdog:
-    if not _connecting.acquire(timeout=patience):
-        raise TimeoutError("another thread is still looking for rank 0")
-    try:
-        if watchdog.watchdog is None:
-            me = ranks.settle()
-            if me.rank == 0 and not ranks.is_supervised():
-                Hub(me.host, me.port, me.size)
-            watchdog.watchdog = Watchdog(me, Line.to(me.host, me.port, patience))
-        return watchdog.watchdog
-    finally:
-        _connecting.release()
+    def attempt() -> Watchdog:
+        with _connecting:
+            if watchdog.watchdog is None:
+                if me.rank == 0 and not ranks.is_supervised():
+                    Hub(me.host, me.port, me.size)
+                watchdog.watchdog = Watchdog(me, Line.to(me.host, me.port))
+            return watchdog.watchdog
+
+    me = ranks.settle()
+    return persistently(attempt, patience)
 
 
 def expect() -> None:
     global is_expected
     is_expected = True
     _watch_exits()
+
+
+def join_in_background(start: Callable[[], object]) -> None:
+    def join() -> None:
+        with contextlib.suppress(TimeoutError, RuntimeError):  # the first computation raises it again
+            start()
+
+    expect()
+    if ranks.identity().rank == 0:  # its hub must be there even if it exits at once
+        with contextlib.suppress(TimeoutError, RuntimeError):
+            _connect(0)
+    in_background(join)
 
 
 @contextlib.contextmanager
@@ -204,17 +216,17 @@ def _leave(start: Callable[[], object]) -> None:
     if (error := getattr(sys, "last_value", None)) and _is_uncaught(error):
         note_failure(error)
     me, failure = ranks.identity(), _failure or (f"exited with status {_exit_code}" if _exit_code else None)
-    try:
-        dog = _connect(_LAST_CALL)
-    except (TimeoutError, RuntimeError):
-        return
     _flush_files()
+    with _connecting:
+        if (dog := watchdog.watchdog) is None:
+            _send_stand_in(failure)
+            _connecting.acquire()  # for good, against a thread that is still looking
+            return
     if failure or dog.is_stopping():
         if me.rank == 0 and not ranks.is_supervised():  # its hub goes with it
             dog.until(lambda: len(dog.present) == me.size, _LAST_CALL)
-        dog.leave(
-            f"rank {me.rank} {failure}", _exit_code if isinstance(_exit_code, int) and _exit_code else 1
-        )
+        status = _exit_code if isinstance(_exit_code, int) and _exit_code else 1
+        dog.leave(f"rank {me.rank} {failure}", status)
     dog.tell("finished", counts=dog.counts, digests=dog.digests)
     if me.is_launched or dog.until(lambda: len(dog.present) > 1, _LAST_CALL):
         dog.until(lambda: dog.starting or dog.is_over())
@@ -222,6 +234,23 @@ def _leave(start: Callable[[], object]) -> None:
             start()
         dog.until(dog.is_over)
         dog.conclude()
+
+
+def _send_stand_in(failure: str | None) -> None:
+    """This rank never joined, and cannot now: Python 3.12 starts no thread at exit. Another process does."""
+    code = f"from {__name__} import stand_in; stand_in({failure!r})"
+    variables = ranks.for_successor() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code], env=variables, stdin=subprocess.DEVNULL)
+
+
+def stand_in(failure: str | None) -> None:
+    global _failure
+    _failure = failure
+    expect()
+    try:
+        _connect(_LAST_CALL)
+    except (TimeoutError, RuntimeError):  # there is no job after all
+        os._exit(0)
 
 
 def _is_uncaught(error: BaseException) -> bool:

@@ -50,6 +50,11 @@ def owns_rank() -> bool:
     return True
 
 
+def for_successor() -> dict[str, str]:
+    """The variables for a process that takes over this rank."""
+    return {name: value for name, value in os.environ.items() if name != _OWNER}
+
+
 def is_supervised() -> bool:
     return LIFELINE in os.environ
 

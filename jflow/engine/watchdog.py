@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import queue
 import signal
 import sys
 import threading
@@ -58,10 +59,11 @@ class Watchdog:
         self.asked: dict[str, int] = {}  # the last call on each channel that a peer wants to hear of
         self.waits: dict[Wait, None] = {}
         self._stopping = threading.Lock()
+        self._last_word: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for duty in (self._listen, self._patrol, self._enforce_exit):
+            in_background(duty)
         own, hub = line.connection.getsockname()[0], line.connection.getpeername()[0]
         self.tell("hello", size=me.size, address=own, hub=hub)
-        in_background(self._listen)
-        in_background(self._patrol)
 
     def tell(self, kind: str, **news: Any) -> None:
         self.line.tell(kind=kind, rank=self.me.rank, **news)
@@ -158,14 +160,21 @@ class Watchdog:
                 os.write(2, f"jflow: rank {self.me.rank} stops, because {reason}\n".encode())
 
     def _exit(self, status: int) -> NoReturn:
-        in_background(_flush).join(1)  # another thread may be stuck in a write
+        self._last_word.put(status)
+        _flush()
         time.sleep(0.2 if self.me.rank == 0 else 0)  # JAX aborts the others, unheard, once rank 0 is gone
+        os._exit(status)
+
+    def _enforce_exit(self) -> None:
+        """Flushing waits for any thread that is stuck in a write."""
+        status = self._last_word.get()
+        time.sleep(2)
         os._exit(status)
 
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with contextlib.suppress(OSError, ValueError, AttributeError, RuntimeError):
             stream.flush()
 
 

@@ -65,7 +65,11 @@ def _sum(array: Any) -> Any:
     return lax.platform_dependent(array, cpu=by_swapping, default=in_a_ring)
 
 
-_NATIVE = {"sum": _sum, "min": partial(lax.pmin, axis_name=AXIS), "max": partial(lax.pmax, axis_name=AXIS)}
+_NATIVE: dict[str, Any] = {
+    "sum": _sum,
+    "min": partial(lax.pmin, axis_name=AXIS),
+    "max": partial(lax.pmax, axis_name=AXIS),
+}
 
 
 def _all_reduce(array: Any, op: str) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from jflow.engine import ranks, watchdog
-from jflow.engine.lifeline import Hub, Line, News, in_background
+from jflow.engine.lifeline import Hub, Line, News, in_background, persistently
 
 _PR_SET_PDEATHSIG = 1
 _POLL = 0.02  # seconds
@@ -47,7 +47,7 @@ class Supervisor:
             host, port = ranks.LOOPBACK, 0
         self.hub = Hub(host, port, nodes * per_node) if node == 0 else None
         self.lifeline = host, self.hub.port if self.hub else port
-        self.line = Line.to(*self.lifeline, watchdog.timeout())
+        self.line = persistently(lambda: Line.to(*self.lifeline), watchdog.timeout())
         self.ranks = range(node * per_node, (node + 1) * per_node)
         self.line.tell(kind="hello", rank=None, size=nodes * per_node, ranks=list(self.ranks))
         self.children: dict[int, Child] = {}

@@ -62,6 +62,20 @@ def test_slurm(run_ranks, free_port):
     assert_example_ran(*map(run_ranks.finish, processes))
 
 
+def test_rank_0_may_finish_before_the_others_come(run_ranks, free_port):
+    path = run_ranks.script("""
+    if os.environ["RANK"] == "0":
+        flow.env.get_rank()
+    else:
+        time.sleep(1)
+        assert flow.ones(2, device="cuda").sum().item() == 2
+    """)
+    job = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port)}
+    processes = [run_ranks.start(sys.executable, path, env=job | {"RANK": rank}) for rank in "01"]
+    for done in map(run_ranks.finish, processes):
+        assert done.returncode == 0, done.stderr
+
+
 def test_spawn(run_ranks):
     script = """
     def work(rank, base):
