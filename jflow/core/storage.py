@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jflow.core.layout import Layout
 from jflow.engine import sharing, transfers
 from jflow.engine.binding import OpCall, Static, binder
 from jflow.engine.devices import CPU, SMALL_TRANSFER
+from jflow.engine.errors import LostTensorError
 from jflow.engine.layouts import succeeding
 from jflow.engine.levels import clock
 from jflow.engine.recording import record, replace
@@ -111,6 +113,9 @@ class Storage:
                 if layout is not None:
                     call, starts = write_call(self.spec, layout)
                     (value,) = record(call, [self.value, value], starts)
+            if value.level is None and self.value.level and not self.value.level.confines(self.value):
+                with suppress(LostTensorError):
+                    self.value.check()  # which makes it an ordinary value, for a fault to fall back to
             if value.level is not None:
                 value = value.level.store(self, value)
             elif self.value.level is None:

@@ -31,7 +31,7 @@ class _Relayout(Call):
         return f"{super().describe_arguments()}, sbp={self.form.sbps}"
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        return [lax.with_sharding_constraint(arrays[0], self.form.unpacked_sharding)]
+        return [lax.with_sharding_constraint(arrays[0], self.form.detour or self.form.unpacked_sharding)]
 
 
 _relayout = lru_cache(maxsize=8192)(_Relayout)

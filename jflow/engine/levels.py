@@ -73,6 +73,9 @@ class Level:
         """A tensor is about to add one of this level's values to its `.grad`."""
         self.admit_write(leaf._storage.epoch)
 
+    def rebinds(self, tensor: Any, other: Any) -> None:
+        """A tensor is about to take the storage of `other`, which holds one of this level's values."""
+
     def confines(self, value: Value) -> bool:
         """Whether one of its values cannot simply be read."""
         return True

@@ -10,13 +10,15 @@ from jflow.core.nesting import WalkTo, inlets
 from jflow.core.tensor import Leaf, Tensor, wrap
 from jflow.engine.devices import device
 from jflow.engine.history import Stretch
-from jflow.engine.levels import suspended
+from jflow.engine.layouts import laid_out
+from jflow.engine.levels import stack, suspended
 from jflow.engine.placements import placement
 from jflow.engine.scope import threads
 from jflow.engine.tape import Edge, Node, Tracked, move_tracked
 from jflow.engine.values import Spec, Value
 from jflow.parallel.each_device import EachDevice, Piece
 from jflow.parallel.mapped import Tiling
+from jflow.parallel.mesh_calls import KEPT_HISTORY
 from jflow.parallel.mesh_comm import Line
 
 
@@ -34,9 +36,14 @@ class Entrance(Leaf):
     A backward pass inside the function ends in the piece's `.grad`.
     """
 
-    def __init__(self, tensor: Tensor, outer: Edge, origin: Origin) -> None:
+    def __init__(self, level: EachDevice, tensor: Tensor, outer: Edge, origin: Origin) -> None:
         super().__init__(tensor)
-        self.outer, self.origin, self.is_leaf = outer, origin, outer[0].is_leaf
+        self.level, self.outer, self.origin, self.is_leaf = level, outer, origin, outer[0].is_leaf
+
+    def backward(self, grads: list[Any], create_graph: bool, retain: bool) -> Sequence[Any]:
+        if self.level not in stack.levels:
+            raise RuntimeError(KEPT_HISTORY)
+        return super().backward(grads, create_graph, retain)
 
 
 def tracked(tensor: Tensor) -> Tracked:
@@ -53,12 +60,15 @@ def enter(
     with suspended():
         if value.level is not None:
             value.check()
-        whole = value if spec.device is where else placement.network.move(value, where, tiling.sbps)
+        if spec.device is where:
+            whole = laid_out(value, tiling.sbps)
+        else:
+            whole = placement.network.move(value, where, tiling.sbps)
     tensor = wrap(Piece(Spec(shard, spec.dtype, label), level, whole, tiling))
     if dropped is not None:
         tensor = wrap(tensor.squeeze(dropped)._read())
     if edge is not None:
-        tensor._leaf = Entrance(tensor, edge, Origin(tiling, shard, spec.device))
+        tensor._leaf = Entrance(level, tensor, edge, Origin(tiling, shard, spec.device))
         tensor._edge = tensor._leaf, 0
     return tensor
 
@@ -108,7 +118,7 @@ class Exit(Node):
         entrances = [node if isinstance(node, Entrance) else None for node, _ in ends]
         super().__init__([each.outer if each else end for each, end in zip(entrances, ends)], len(roots))
         self.level, self.ways = level, ways
-        self.origins = [each and each.origin for each in entrances]
+        self.origins = [each.origin if each else None for each in entrances]
         self.inside: Any = roots, ends
 
     def name(self) -> str:
@@ -182,7 +192,7 @@ class PackedExit(Exit):
             for each, label in zip(self.values, self.labels)
         ]
         ends: list[Any] = [
-            (Entrance(object.__new__(Tensor), edge, origin), 0) if origin and edge else edge
+            (Entrance(self.level, object.__new__(Tensor), edge, origin), 0) if origin and edge else edge
             for edge, origin in zip(self.edges, self.origins)
         ]
         stretch = self.inside.copied(held, ends)

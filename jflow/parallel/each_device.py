@@ -74,8 +74,9 @@ class EachDevice(TapedLevel):
 
     is_per_device = True
 
-    def __init__(self, name: str, where: placement, divergent: str) -> None:
+    def __init__(self, name: str, where: placement, divergent: str, *, communicates: bool = True) -> None:
         super().__init__()
+        self.communicates = communicates  # `jflow.comm` means its devices, and not the ranks
         self.name, self.placement, self.divergent = name, where, divergent
         self.shared = differing_along(where, frozenset())
         self.comm = MeshComm(name, where)
@@ -90,7 +91,7 @@ class EachDevice(TapedLevel):
         self._written: WeakKeyDictionary[Storage, None] = WeakKeyDictionary()
         self._agreed: dict[Storage, Any] = {}  # what a storage from outside held before it diverged
         self._leaves: dict[Tensor, None] = {}
-        redirection.target = self.comm
+        redirection.target = self.comm if self.communicates else None
         return super().__enter__()
 
     def __exit__(self, *_: object) -> None:
@@ -142,7 +143,10 @@ class EachDevice(TapedLevel):
             wholes = record(mapped, [piece.whole for piece in pieces], numbers)
         finally:
             stack.levels = levels
-        return [Piece(spec, self, *made) for spec, *made in zip(call.outputs, wholes, mapped.tilings)]
+        return [
+            Piece(spec, self, whole, tiling)
+            for spec, whole, tiling in zip(call.outputs, wholes, mapped.tilings)
+        ]
 
     def copy(self, value: Value, wanted: Tiling | None = None) -> Piece:
         return self.record(copy_call(value.spec), [value], None, wanted)[0]
@@ -162,11 +166,10 @@ class EachDevice(TapedLevel):
         """`store` decides, by whether the devices agree."""
 
     def store(self, storage: Storage, value: Any) -> Value:
-        is_outer = storage.epoch < self.epoch and not _differs(storage.value)
         if self.divergent == "undo" and storage.epoch < self.epoch:
             self._agreed.setdefault(storage, storage.value)
             return value
-        if is_outer and value.tiling.axes:
+        if self._is_outer(storage) and value.tiling.axes:
             self._require_rule(storage.spec)
             self._agreed[storage] = storage.value
         new = self.copy(value) if value.is_alias else value
@@ -176,6 +179,21 @@ class EachDevice(TapedLevel):
                 replace(before.whole, new.whole)
         self._written[storage] = None
         return new
+
+    def rebinds(self, tensor: Tensor, other: Tensor) -> None:
+        if self not in stack.levels:
+            return
+        if self._is_outer(tensor._storage):
+            if _differs(other._storage.value):
+                raise RuntimeError(
+                    f"setting .data would give each device its own version of a tensor from outside "
+                    f"{self.name}; reduce the new one with jflow.comm.all_reduce first, or use copy_"
+                )
+            other._storage.epoch = tensor._storage.epoch
+        self._written[other._storage] = None
+
+    def _is_outer(self, storage: Storage) -> bool:
+        return storage.epoch < self.epoch and not _differs(storage.value)
 
     def _require_rule(self, spec: Spec) -> None:
         if self.divergent == "error":
@@ -217,13 +235,13 @@ class EachDevice(TapedLevel):
     def unreadable(self) -> str:
         if is_per_device():
             return (
-                f"this tensor has a value for each device of a {self.name}, so Python cannot read it or branch "
-                "on it, and no shape can depend on it; use jflow.where, reduce it with jflow.comm.all_reduce, "
-                "or return it"
+                f"this tensor has a value for each device of a {self.name}, so Python cannot read it or "
+                "branch on it, and no shape can depend on it; use jflow.where, reduce it with "
+                "jflow.comm.all_reduce, or return it"
             )
         return (
-            f"this tensor was left by {self.name} with a value for each device of {self.placement}, so only a "
-            "function mapped there can use it; return it, or reduce it inside with jflow.comm.all_reduce"
+            f"this tensor was left by {self.name} with a value for each device of {self.placement}, so only "
+            "a function mapped there can use it; return it, or reduce it inside with jflow.comm.all_reduce"
         )
 
     def unwritable(self) -> RuntimeError:

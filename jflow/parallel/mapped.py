@@ -107,8 +107,9 @@ class Mapped(Call):
         )
         before = context.fault
         found, outputs = mapped(before, list(arrays), list(numbers))
-        # The engine guards the writes, by the fault that all devices have agreed on.
-        context.fault, context.guards = found or before, False
+        context.fault = found or before
+        if found and self.axes:  # the kernel saw only its own device's fault, so the engine guards its writes
+            context.guards = False
         return outputs
 
     def _on_each_device(self, fault: Any, shards: list[Any], numbers: list[Any]) -> tuple[Any, list[Any]]:
@@ -120,7 +121,8 @@ class Mapped(Call):
         found = context.fault if context.checks else None
         if found and self.axes:
             faults = lax.all_gather(jnp.stack(found), axis_names(self.placement, self.axes))
-            found = tuple(faults[lax.argmax(faults[:, 0] != 0, 0, jnp.int32)])
+            is_first = jnp.arange(len(faults)) == lax.argmax(faults[:, 0] != 0, 0, jnp.int32)
+            found = tuple((faults * is_first[:, None]).sum(0))  # XLA would fuse an index into each update
         return found, list(map(jnp.reshape, map(jnp.asarray, outputs), shapes))
 
 
@@ -135,7 +137,7 @@ def copy_call(spec: Spec) -> Call:
 
 
 def _follow(call: Call, inputs: list[Axes]) -> list[Axes]:
-    """The axes of the inputs that each output is computed from. A batch norm's count has none of the batch's."""
+    """The axes of the inputs that each output comes from: a batch norm's count has none of the batch's."""
     fault = (jax.ShapeDtypeStruct((), np.int64),) * 3
     arrays = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in call.inputs]
     with jax.enable_x64(True):

@@ -262,7 +262,7 @@ def _placement_for(args: tuple[Any, ...], in_dims: Any, given: Placement | None)
 
 @redirectable
 def axis_index(axis: int | Sequence[int] | None = None) -> Tensor:
-    """Inside `shard_map` or `pmap`, the device's position as a 0-d int64 tensor: along `axis`, or among all."""
+    """Inside `shard_map` or `pmap`, the device's position as a 0-d tensor: along `axis`, or among all."""
     raise RuntimeError("axis_index means something only inside shard_map or pmap; see jflow.env.get_rank")
 
 

@@ -21,8 +21,14 @@ from jflow.parallel.mapped import Axes, MeshCall, axis_names
 
 Pairs = tuple[tuple[int, int], ...]
 
+KEPT_HISTORY = (
+    "this gradient belongs to a tensor that was made inside shard_map or pmap, and kept; "
+    "return it from the function, or detach() it"
+)
+_AGREEING = ("all_reduce", "average", "broadcast", "all_gather")
 _TRANSPOSES = {
     "all_reduce": "all_reduce",
+    "average": "average",
     "broadcast": "all_reduce",
     "all_gather": "reduce_scatter",
     "reduce_scatter": "all_gather",
@@ -61,11 +67,7 @@ class MeshCollective(MeshCall):
         self.outputs = (Spec(shapes.get(name, spec.shape), spec.dtype, spec.device),)
 
     def differs_along(self, inputs: Axes) -> Axes:
-        return (
-            inputs - self.axes
-            if self.name in ("all_reduce", "broadcast", "all_gather")
-            else inputs | self.axes
-        )
+        return inputs - self.axes if self.name in _AGREEING else inputs | self.axes
 
     def compute(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         (array,), names = arrays, axis_names(self.placement, self.axes)
@@ -74,6 +76,11 @@ class MeshCollective(MeshCall):
                 return [lax.psum(array.view(f"uint{8 * array.dtype.itemsize}"), names).view(array.dtype)]
             case "all_reduce" | "broadcast":
                 return [lax.psum(array, names)]
+            case "average":  # float16 must shrink first, or the sum may overflow
+                size = size_of(self.placement, self.axes)
+                return [
+                    lax.psum(array / size, names) if array.dtype == np.float16 else lax.pmean(array, names)
+                ]
             case "all_gather":
                 return [lax.all_gather(array, names)]
             case "reduce_scatter":
@@ -89,7 +96,9 @@ class MeshCollective(MeshCall):
 
     def __call__(self, tracked: Tracked) -> Tracked:
         value, edge = tracked
-        if (level := innermost([value])) is not None and not level.is_per_device:
+        if (level := innermost([value])) is None:
+            raise RuntimeError(KEPT_HISTORY)
+        if not level.is_per_device:
             raise RuntimeError(f"{self.name} cannot be used inside {level.name}; call it on the whole result")
         return record(self, [value], None)[0], edge and (_CollectiveNode(self, edge), 0)
 

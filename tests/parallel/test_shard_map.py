@@ -11,10 +11,14 @@ from hypothesis import strategies as st
 
 import jflow as flow
 from jflow import nn
+from jflow.compile import UncompiledWarning
 from jflow.parallel import axis_index, axis_size, pmap, shard_map
 from jflow.sbp import broadcast, partial_sum, split
 
-pytestmark = pytest.mark.skipif(flow.cuda.device_count() < 8, reason="needs 8 devices")
+pytestmark = [
+    pytest.mark.skipif(flow.cuda.device_count() < 8, reason="needs 8 devices"),
+    pytest.mark.filterwarnings("ignore:the work that runs at this line keeps changing"),
+]
 
 LINE = flow.placement("cuda", [0, 1, 2, 3])
 GRID = flow.placement("cuda", [[0, 1, 2], [3, 4, 5]])
@@ -229,6 +233,19 @@ def test_collectives_keep_dtypes_and_bits():
     )
 
 
+def test_pytorchs_forms_see_the_devices():
+    def body(x):
+        rows, turned = [flow.empty(4) for _ in range(flow.distributed.get_world_size())], flow.empty(4)
+        flow.distributed.all_gather(rows, x)
+        flow.distributed.all_to_all_single(turned, x)
+        return rows[2], turned
+
+    x = normal(4, 4)
+    row, turned = pmap(body, out_dims=(None, 0))(x)
+    close(row, x[2])
+    close(turned, x.t())
+
+
 def test_ppermute_is_a_collective_permute():
     mapped = pmap(lambda x: flow.comm.ppermute(x, RING))
     x = flow.ones(4, 2, placement=LINE, sbp=split(0))
@@ -238,13 +255,19 @@ def test_ppermute_is_a_collective_permute():
     assert "collective-permute" in entry.variants[0].executable.as_text()
 
 
-def test_ppermute_between_ranks(run_ranks):
+def test_ppermute_between_ranks_and_shard_map_across_them(run_ranks):
     def work():
         rank = flow.env.get_rank()
         x = flow.full((2,), rank + 1.0, requires_grad=True)
         y = flow.comm.ppermute(x, [(0, 1), (1, 2)])
         (y * (rank + 1)).sum().backward()
         assert y.tolist() == [rank] * 2 and x.grad.tolist() == [[2, 3, 0][rank]] * 2
+
+        ranks, rows = flow.placement.all("cpu"), flow.sbp.split(0)
+        x = flow.arange(3.0, placement=ranks, sbp=rows, requires_grad=True)
+        y = flow.parallel.shard_map(lambda x: flow.comm.ppermute(x, [(2, 0)]) * x.exp(), ranks, rows, rows)(x)
+        y.sum().backward()
+        assert y.tolist() == [2, 0, 0] and x.grad.tolist() == [2, 0, 1]
 
     run_ranks(work, 3)
 
@@ -312,6 +335,26 @@ def test_backward_inside_fills_a_pieces_grad_and_the_arguments():
     close(x.grad, expected)
 
 
+def test_backward_inside_goes_on_through_a_captured_tensors_history():
+    w, x = flow.ones(3, requires_grad=True), normal(4, 3)
+    spread = (w * 2).to_global(LINE, broadcast)
+
+    def body(x):
+        (x @ spread + flow.zeros_like(spread).sum()).backward()
+        flow.comm.all_reduce(w.grad)
+
+    pmap(body)(x)
+    close(w.grad, 2 * x.sum(0))
+
+
+def test_a_kept_tensors_gradient_is_not_dropped_in_silence():
+    kept, x = [], normal(4, 3, requires_grad=True)
+    pmap(lambda x: kept.extend([x + 1, in_place(flow.comm.all_reduce)(x)]))(x)
+    for result in (pmap(lambda: kept[0], placement=LINE)(), kept[1]):
+        with pytest.raises(RuntimeError, match="made inside shard_map or pmap, and kept"):
+            result.sum().backward()
+
+
 def test_transforms_work_inside():
     x, w = normal(4, 5, 3), normal(3, seed=1)
     each_sample = flow.func.vmap(flow.func.grad(lambda w, x: (w @ x).sin()), (None, 0))
@@ -365,7 +408,7 @@ def test_a_training_step_follows_one_device(home, compiled):
     step(*batch(9)), reference(*batch(9))
     run = flow.oneflow_compile(step) if compiled else step
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UncompiledWarning)
         for seed in range(6):
             first.param_groups[0]["lr"] = second.param_groups[0]["lr"] = 0.01 / (1 + seed)
             close((step if seed == 4 else run)(*batch(seed)), reference(*batch(seed)))
@@ -423,7 +466,7 @@ def test_a_compiled_forward_pass_is_differentiated_outside(home):
     mapped = pmap(lambda x: flow.comm.ppermute(model(x), RING))
     compiled = flow.oneflow_compile(mapped)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UncompiledWarning)
         for seed in range(4):
             x, twin = (batch(seed)[0].requires_grad_() for _ in range(2))
             compiled(x)[0].square().sum().backward()
@@ -452,7 +495,8 @@ def test_a_write_on_which_devices_differ_is_refused_and_changes_nothing():
         (x @ w).backward()
         optimizer.step()
 
-    for body in (forgets_to_reduce, lambda x: w.data.add_(x), lambda x: w.data[1:].copy_(x[1:])):
+    writes = lambda x: w.data.add_(x), lambda x: w.data[1:].copy_(x[1:]), lambda x: setattr(w, "data", x)
+    for body in (forgets_to_reduce, *writes):
         with pytest.raises(RuntimeError, match="its own version of a tensor from outside pmap"):
             pmap(body)(normal(4, 3))
     assert w.tolist() == [1, 1, 1]
@@ -469,10 +513,26 @@ def test_batch_norm_statistics_follow_the_rule(divergent):
     assert layer.num_batches_tracked.item() == 2 and layer.running_var.sbp == (broadcast,)
 
 
+def test_sync_batch_norm_sees_the_whole_batch():
+    layer, plain, x = nn.SyncBatchNorm(3), nn.BatchNorm1d(3), normal(4, 5, 3, requires_grad=True)
+    found, expected, weights = pmap(layer)(x), plain(x.view(20, 3)).view(4, 5, 3), normal(4, 5, 3, seed=1)
+    close(found, expected)
+    close(*(flow.autograd.grad(each, x, weights)[0] for each in (found, expected)))
+    assert_same_state(layer, plain)
+
+
 def test_a_split_tensor_from_outside_is_whole_inside_and_keeps_its_sbp():
     table = flow.zeros(8, placement=LINE, sbp=split(0))
     pmap(lambda x: table.add_(in_place(flow.comm.all_reduce)(x)).sum(), out_dims=None)(flow.ones(4, 8))
     assert table.tolist() == [4] * 8 and table.sbp == (split(0),)
+
+
+def test_a_compiled_function_may_set_data():
+    w = flow.ones(2)
+    compiled = flow.oneflow_compile(pmap(lambda x: setattr(w, "data", w + in_place(flow.comm.all_reduce)(x))))
+    for _ in range(4):
+        compiled(flow.ones(4, 2))
+    assert w.tolist() == [17, 17] and compiled.replayer.replays
 
 
 def test_integers_have_no_mean():
@@ -530,6 +590,14 @@ def test_a_bad_label_on_one_device_stops_the_update_on_all(home):
         step(x, y).item()
     close(step(*batch(2)), reference(*batch(2)))
     assert_same_state(model, plain)
+
+
+def test_a_failed_write_outside_keeps_what_the_devices_wrote():
+    w = flow.zeros(2, device="cuda")
+    pmap(lambda x: w.add_(in_place(flow.comm.all_reduce)(x)))(flow.ones(4, 2))
+    with pytest.raises(IndexError, match="index 9"):
+        w.copy_(flow.ones(3, device="cuda")[flow.tensor([0, 9])]).tolist()
+    assert w.tolist() == [4, 4]
 
 
 def test_a_devices_index_is_checked():

@@ -58,16 +58,14 @@ class DataParallel(Module):
         for tensor in (*self.module.parameters(), *self.module.buffers()):
             if tensor.device is not home:
                 raise RuntimeError(
-                    f"the module's parameters and buffers must be on {home}, the first of device_ids, but one is "
-                    f"on {tensor.device}; call .to('{home}')"
+                    f"the module's parameters and buffers must be on {home}, the first of device_ids, "
+                    f"but one is on {tensor.device}; call .to('{home}')"
                 )
         if len(self.device_ids) == 1:
             return self._call(*_map_tensors(lambda tensor: tensor.to(home), tree))
         size, count, rest = self._chunks(tree)
         parts = []
-        if (
-            rest
-        ):  # it is a program of its own, and goes first since it too must see the buffers as they are now
+        if rest:  # a program of its own, which goes first to see the buffers as they are now
             last = _map_tensors(lambda tensor: tensor.narrow(self.dim, size * count, rest), tree)
             parts.append(self._run(last, self.device_ids[count : count + 1], "undo"))
             tree = _map_tensors(lambda tensor: tensor.narrow(self.dim, 0, size * count), tree)
@@ -93,8 +91,8 @@ class DataParallel(Module):
             size = -(-max(totals) // len(self.device_ids))
             return size, *divmod(max(totals), size)
         raise RuntimeError(
-            f"tensors of the different sizes {sorted(totals)} along dimension {self.dim} must each divide among "
-            f"the {len(self.device_ids)} devices; make what is not part of the batch a buffer"
+            f"tensors of the different sizes {sorted(totals)} along dimension {self.dim} must each divide "
+            f"among the {len(self.device_ids)} devices; make what is not part of the batch a buffer"
         )
 
     def _run(self, tree: Any, ids: Sequence[int], divergent: str) -> Any:
@@ -102,11 +100,11 @@ class DataParallel(Module):
             return result if result.ndim else result.unsqueeze(0)
 
         def replica(*arguments: Any) -> Any:
-            arguments = _map_tensors(lambda piece: piece.to(self.src_device_obj), arguments)
+            arguments = _map_tensors(lambda piece: piece.to(self.src_device_obj, copy=True), arguments)
             return _map_tensors(as_row, self._call(*arguments))
 
-        level, cut = EachDevice("DataParallel", placement("cuda", ids), divergent), Cut(split(self.dim))
-        return run_mapped(level, replica, tree, cut, cut)
+        level = EachDevice("DataParallel", placement("cuda", ids), divergent, communicates=False)
+        return run_mapped(level, replica, tree, Cut(split(self.dim)), Cut(split(self.dim)))
 
     def _joined(self, parts: list[Any]) -> Any:
         target = devices.CPU if self.output_device == -1 else Device("cuda", self.output_device)
@@ -118,7 +116,7 @@ class DataParallel(Module):
         def join(first: Any, *others: Any) -> Any:
             if not isinstance(first, Tensor):
                 return first
-            local = [each.to_local().to(target) for each in (first, *others)]
+            local = [each.to_local(copy=True).to(target) for each in (first, *others)]
             return functions.cat(local, self.dim) if others else local[0]
 
         return trees.unflatten(shapes.pop(), map(join, *leaves))
