@@ -7,7 +7,7 @@ along a leading dimension. A program unpacks its inputs and packs its outputs, a
 from __future__ import annotations
 
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,19 @@ class Form:
         return self._named(self.axes)
 
     @cached_property
+    def detour(self) -> NamedSharding | None:
+        """The sharding inside a program, if a dimension is split by axes such as 2 and 3: only the first.
+
+        From JAX 0.11, XLA aborts the process on some routes between such a split and another.
+        """
+        counts = [[self.placement.shape[axis] for axis in axes] for axes in self.axes]
+        is_odd = any(max(pair) % min(pair) for each in counts for pair in combinations(each, 2))
+        return self._named([axes[:1] for axes in self.axes]) if is_odd else None
+
+    @cached_property
     def is_hidden(self) -> bool:
-        """Whether it has a split that XLA would not give to a result: uneven, or over one device."""
-        return bool(self.uneven) or any(
+        """Whether XLA would not give its split to a result: uneven, over one device, or with a detour."""
+        return bool(self.uneven or self.detour) or any(
             self.placement.shape[axis] == 1 for each in self.axes for axis in each
         )
 

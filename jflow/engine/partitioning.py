@@ -79,14 +79,15 @@ class Partitioned(Variant):
 
     def _unpacked(self, slot: int, array: Any) -> Any:
         form = self.form(slot)
-        return (
-            array
-            if form.is_plain
-            else lax.with_sharding_constraint(form.unpack(array), form.unpacked_sharding)
-        )
+        if form.is_plain and not form.detour:
+            return array
+        return lax.with_sharding_constraint(form.unpack(array), form.detour or form.unpacked_sharding)
 
     def _packed(self, slot: int, array: Any) -> Any:
-        return self.form(slot).pack(array) if slot in self.sbps else array
+        if slot not in self.sbps:
+            return array
+        form = self.form(slot)
+        return form.pack(lax.with_sharding_constraint(array, form.detour) if form.detour else array)
 
 
 def variant_maker(program: Program, sbps: Sequence[Sbps | None]) -> Callable[..., Variant]:

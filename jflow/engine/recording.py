@@ -95,7 +95,7 @@ def _launch(call: Call, values: list[Value], numbers: Numbers | None) -> list[Va
     outputs = launch_call(call, values, numbers)
     if (journal := threads.scope.journal) is not None:
         journal.append((call, values, numbers, tuple(outputs)))
-    if debug.watching:
+    if debug.watching and call.name != "to_global":  # inspecting a value takes that call
         debug.inspect(call, values, outputs)
     return outputs
 

@@ -55,7 +55,11 @@ def _host_draws(*shape: int) -> Tensor:
 
 @no_grad()
 def _fill(tensor: Tensor, values: np.ndarray) -> Tensor:
-    return tensor.copy_(values.reshape(tensor.shape))
+    values = values.reshape(tensor.shape)
+    if tensor.device.spans_processes:  # each rank has drawn its own, and the first rank's count
+        own, where = factories.tensor(values, tensor.dtype), tensor.placement
+        return tensor.copy_(own.to_global(where, where.everywhere, copy=True))
+    return tensor.copy_(values)
 
 
 @no_grad()

@@ -16,6 +16,7 @@ from jflow.core.tensor import Tensor, compute
 from jflow.engine.binding import binder
 from jflow.engine.capture import outside
 from jflow.engine.foreign import Memo, keeps_doubles
+from jflow.nn.utils.gradients import with_gradients
 from jflow.optim.optimizer import Optimizer, ParamGroup, Params, following
 
 # In a group they would do nothing, unless the transformation injects them.
@@ -97,6 +98,7 @@ class Optax(Optimizer):
     def _record_step(self, **extra: Any) -> None:
         for position, group in enumerate(self.param_groups):
             parameters = group["params"]
+            with_gradients(parameters)  # which keeps replicas' earlier work out of this program
             gradients = [parameter._grad for parameter in parameters]
             present = tuple([gradient is not None for gradient in gradients])
             if not (any(present) or self._keeps_in_step(group)):

@@ -73,7 +73,8 @@ def poll(ranks: Sequence[int], deed: str, subject: int, *notes: int, is_fused: b
         if not ballots[:, 1].any():
             raise RuntimeError(
                 f"this rank came to {deed}, and {named(others)} to something else. All ranks must do the "
-                "same with global tensors, in the same order; to use one on one rank, take its to_local()"
+                "same with global tensors in the same order, which includes reading a split one. "
+                "To use one on a single rank, take its to_local()"
             )
 
 
@@ -86,7 +87,11 @@ def _described(program: Program) -> tuple[str, int]:
         else f"a program of {len(steps)} ops on global tensors"
     )
     return deed, digest(
-        program.device, steps, sorted(program.specs.items()), sorted(program.replaced.items())
+        program.device,
+        steps,
+        [step.call.settings for step in steps],
+        sorted(program.specs.items()),
+        sorted(program.replaced.items()),
     )
 
 

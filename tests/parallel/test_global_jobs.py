@@ -60,8 +60,13 @@ def layouts():
     assert shared.grad.item() == 6
 
     flow.manual_seed(rank)
-    noise = flow.randn(3, placement=world, sbp=broadcast).to_local()
-    assert len({tuple(row) for row in noise.to_global(world, split(0)).view(4, 3).tolist()}) == 1
+    noise = flow.randn(3, placement=world, sbp=broadcast)
+    for drawn in (noise, flow.nn.init.trunc_normal_(noise.clone())):
+        assert (
+            len({tuple(row) for row in drawn.to_local().to_global(world, split(0)).view(4, 3).tolist()}) == 1
+        )
+    with pytest.raises(RuntimeError, match="made a NaN"), flow.autograd.detect_anomaly():
+        (x - 1).log()
 
     with pytest.raises(RuntimeError, match="earlier ranks have the larger"):
         flow.ones(rank + 1).to_global(world, split(0))

@@ -88,6 +88,16 @@ def test_any_layout_becomes_any_other_with_its_value_and_gradient(rows, columns,
     np.testing.assert_array_equal(joined.numpy(), whole)
 
 
+def test_a_dimension_split_by_both_axes_of_a_two_by_three_mesh():
+    mesh, whole = flow.placement("cuda", [[0, 1, 2], [3, 4, 5]]), numbers(6, 6)
+    twice, crossed = (split(0), split(0)), (split(1), split(0))
+    x, y = (flow.tensor(whole, placement=mesh, sbp=each) for each in (twice, crossed))
+    results = x.to_global(sbp=crossed), y.to_global(sbp=twice), x.clone().copy_(y), y.clone().copy_(x)
+    assert [each.sbp for each in results] == [crossed, twice, twice, crossed]
+    assert all(np.array_equal(each.numpy(), whole) for each in results)
+    assert np.array_equal(pieces(results[1]), whole[:, None])
+
+
 def test_placements_and_sbp_are_values_that_print_as_in_oneflow():
     assert flow.placement("cuda", np.arange(2)) == PAIR != flow.placement("cuda", [[0, 1]])
     assert flow.placement.all("cuda") == flow.env.all_device_placement("cuda") == EIGHT
