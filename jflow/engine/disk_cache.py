@@ -72,9 +72,8 @@ def _start_cudnn(target: Any) -> None:
     with jax.ensure_compile_time_eval():
         ones = jax.device_put(np.ones((4, 4, 8, 8), np.float32), target)
     convolve = jax.jit(lambda x: jax.lax.conv(x, x, (1, 1), "SAME")).lower(ones)
-    convolve.compile({"xla_gpu_autotune_level": 0, "xla_gpu_enable_command_buffer": ""})(
-        ones
-    ).block_until_ready()
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_command_buffer": ""}
+    convolve.compile(options)(ones).block_until_ready()
 
 
 def load(path: Path | None, *targets: Any) -> Stored | None:
