@@ -65,7 +65,9 @@ def function_form(op: Op) -> Callable[..., Any]:
                 raise TypeError(f"{op.name}() {problem} `{name}`")
             placed += [OMITTED] * (at + 1 - len(placed))
             placed[at] = arg
-        return apply(op, placed) if out is None else deliver(without_autocast(apply, op, placed), out, op.name)
+        return (
+            apply(op, placed) if out is None else deliver(without_autocast(apply, op, placed), out, op.name)
+        )
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__, function.__module__ = op.kernel.__doc__, "jflow.core.functions"
