@@ -135,7 +135,7 @@ class Job:
         try:
             with jax.enable_x64(True):
                 variant = self.entry.variant(tuple(self.references), guarded, skipped, self.sbps)
-                from_host = variant.needed.intersection(self.from_host)
+                from_host = variant.taken.intersection(self.from_host)
                 self._check_memory(variant.bytes_needed + variant.size(from_host))
                 self._upload(from_host)
                 arguments = [*map(self.arrays.__getitem__, variant.inputs), *self.numbers]

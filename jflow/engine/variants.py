@@ -36,6 +36,7 @@ class Variant:
         self.outputs = [*pairs.values(), *others]
         self.donated = [*pairs, *self._spare(dead.intersection(self.needed).difference(pairs), others)]
         self.inputs = [*self.donated, *sorted(self.needed.intersection(program.inputs) - {*self.donated})]
+        self.taken = set(self.inputs)  # more than are needed: an overwritten input gives its buffer
         self.large_results = [slot for slot in others if program.specs[slot].nbytes >= WORTH_DONATING]
         self.executable: Any = None
         self.bytes_needed = 0

@@ -185,6 +185,17 @@ def test_grad_sbp_lays_out_the_gradient():
     assert seen == [(split(1),)]
 
 
+@pytest.mark.parametrize("sbp", [split(0), partial_sum])
+def test_a_tensor_that_was_never_used_can_be_overwritten(sbp):
+    for fill in (flow.Tensor.zero_, lambda x: x.fill_(3), flow.Tensor.normal_, nn.init.xavier_uniform_):
+        x, local = flow.tensor(numbers(5, 4), placement=PAIR, sbp=sbp), flow.tensor(numbers(5, 4))
+        for each in (x, local):
+            flow.manual_seed(0)
+            fill(each)
+        np.testing.assert_allclose(x.numpy(), local.numpy(), atol=1e-5)
+        assert x.sbp == (sbp,)
+
+
 @pytest.mark.parametrize("sbp", [split(0), split(1), partial_sum])
 def test_writes_and_views_keep_the_sbp(sbp):
     def write(x, other):
