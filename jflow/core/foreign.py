@@ -139,6 +139,11 @@ class Arguments:
         """The numbers that are inputs of the program, when the groups in `fixed` are static."""
         return [number for number, group in zip(self.numbers, self.groups) if group not in fixed]
 
+    def key_words(self, fixed: Collection[Any]) -> list[int]:
+        """Where among `inputs` the generators' keys are."""
+        places = [at for at, group in enumerate(self.groups) if group not in fixed]
+        return [places.index(at) + word for at in self.undrawn for word in (0, 1)]
+
     def fixed_values(self, fixed: Collection[Any]) -> tuple[Any, ...]:
         return fixed, *(atom_key(n) for n, group in zip(self.numbers, self.groups) if group in fixed)
 
@@ -158,6 +163,10 @@ class Arguments:
             for name, structure, kinds in self.layout
         }
         return [found.pop(name) for name in list(found) if isinstance(name, int)], found
+
+
+class KeyedCall(ForeignCall):
+    keys: Sequence[int] = ()  # which of its numbers are the words of random keys
 
 
 class _Traced(NamedTuple):
@@ -191,7 +200,9 @@ def apply_jax(
 
     def trace(fixed: Collection[Any]) -> ForeignCall:
         flat, kinds = _flat(function, arguments, len(state), fixed), [*map(type, arguments.inputs(fixed))]
-        return ForeignCall(name, flat, placement, specs, kinds, binder.settings, x64)
+        call = KeyedCall(name, flat, placement, specs, kinds, binder.settings, x64)
+        call.keys = arguments.key_words(fixed)
+        return call
 
     traced = memo.get(signature)
     fixed = traced.fixed if traced else frozenset()
@@ -225,7 +236,7 @@ def apply_jax(
     for at, (value, _) in zip(call.updated, outputs[call.count :]):
         storage = tensors[at]._storage
         if storage.value is values[at]:
-            storage.value = value
+            storage.value = value if value.level is None else value.level.store(storage, value)
         else:
             storage.write(tensors[at]._layout, value)
     return call.structure([wrap(*output) for output in outputs[: call.count]])

@@ -30,6 +30,7 @@ class Storage:
 
     _is_shared: Callable[[], object] | None = None
     buffer: Callable[[], Any] | None = None
+    leaf: Callable[[], Any] | None = None  # a weak reference to a tensor on it that asked for gradients
 
     def __init__(self, value: Value | None, spec: Spec, memory: Any = None) -> None:
         self.value: Any = value
@@ -53,6 +54,11 @@ class Storage:
 
     def is_shared(self) -> bool:
         return self._is_shared is not None and self._is_shared() is not None
+
+    def is_trained(self) -> bool:
+        """Whether it holds a leaf that needs a gradient, such as a parameter."""
+        tensor = self.leaf and self.leaf()
+        return tensor is not None and tensor._storage is self and tensor.requires_grad
 
     def read(self, layout: Layout | None, *, on_host: bool = True) -> Value:
         """The elements in `layout`, or all. Without `on_host`, a view is recorded wherever its data is."""

@@ -235,6 +235,12 @@ class Tensor(Methods):
         if (level := other._level) is not None:
             level.rebinds(self, other)
         self._storage, self._layout, self._family = other._storage, other._layout, None
+        if self._edge is not None and isinstance(self._edge[0], Leaf):
+            self._claim_storage()
+
+    def _claim_storage(self) -> None:
+        if not self._storage.is_trained():
+            self._storage.leaf = weakref.ref(self)
 
     @property
     def requires_grad(self) -> bool:
@@ -254,6 +260,7 @@ class Tensor(Methods):
             if not hasattr(self, "_leaf"):
                 self._leaf = Leaf(self)
             self._edge, self._family = (self._leaf, 0), None
+            self._claim_storage()
         elif self._edge is not None and not requires_grad:
             self.detach_()
         return self

@@ -69,7 +69,8 @@ class Piece(Lifted):
 class EachDevice(TapedLevel):
     """`divergent` says what becomes of a tensor from outside that the devices write different things to.
 
-    Beyond the user's choices, "undo" takes back every write.
+    Beyond the user's choices, "undo" takes back every write. Where the devices can reduce their gradients,
+    no choice covers a parameter.
     """
 
     is_per_device = True
@@ -170,7 +171,7 @@ class EachDevice(TapedLevel):
             self._agreed.setdefault(storage, storage.value)
             return value
         if self._is_outer(storage) and value.tiling.axes:
-            self._require_rule(storage.spec)
+            self._require_rule(storage)
             self._agreed[storage] = storage.value
         new = self.copy(value) if value.is_alias else value
         old = storage.value if new.tiling.axes else self._agreed.pop(storage, storage.value)
@@ -195,7 +196,14 @@ class EachDevice(TapedLevel):
     def _is_outer(self, storage: Storage) -> bool:
         return storage.epoch < self.epoch and not _differs(storage.value)
 
-    def _require_rule(self, spec: Spec) -> None:
+    def _require_rule(self, storage: Storage) -> None:
+        spec = storage.spec
+        if self.communicates and storage.is_trained():
+            raise RuntimeError(
+                f"this write would give each device its own version of a tensor from outside {self.name}, "
+                f"a parameter of {spec}, which `divergent` does not cover. Reduce each gradient with "
+                "jflow.comm.all_reduce before optimizer.step(), or else what is written"
+            )
         if self.divergent == "error":
             raise self.unwritable()
         if self.divergent == "mean" and not is_inexact(spec.dtype):

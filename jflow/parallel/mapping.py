@@ -194,7 +194,8 @@ def shard_map(
 
     `in_sbp` and `out_sbp` are one sbp for all tensors, or nest as the positional arguments and the results
     do. Keyword arguments, and tensors that `fn` captures, are whole on every device. A write that would make
-    those differ is an error, unless `divergent` keeps their "mean", or the "first" device's.
+    those differ is an error, unless `divergent` keeps their "mean", or the "first" device's. For a
+    parameter it always is.
     """
     if not isinstance(placement, Placement):
         raise TypeError(f"shard_map takes a placement such as placement('cuda', [0, 1]), not {placement!r}")

@@ -5,6 +5,7 @@ import weakref
 
 import jax
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -487,16 +488,36 @@ def test_a_compiled_function_draws_anew():
 # Writes to tensors from outside
 
 
-def test_a_write_on_which_devices_differ_is_refused_and_changes_nothing():
-    w = flow.ones(3, requires_grad=True)
-    optimizer = flow.optim.SGD([w], lr=1.0)
+@pytest.mark.parametrize("divergent", ["error", "mean", "first"])
+def test_a_parameter_on_which_devices_would_differ_is_left_unchanged(divergent):
+    layer = nn.Linear(3, 1).cuda()
+    w, before = layer.weight, layer.weight.tolist()
+    optimizer = flow.optim.Adam([w])
 
     def forgets_to_reduce(x):
-        (x @ w).backward()
+        layer(x).sum().backward()
         optimizer.step()
 
-    writes = lambda x: w.data.add_(x), lambda x: w.data[1:].copy_(x[1:]), lambda x: setattr(w, "data", x)
-    for body in (forgets_to_reduce, *writes):
+    for body in (forgets_to_reduce, lambda x: w.data.add_(x), lambda x: w.detach()[0].copy_(x)):
+        with pytest.raises(RuntimeError, match="from outside pmap, a parameter"):
+            pmap(body, divergent=divergent)(normal(4, 3))
+    assert w.tolist() == before and not optimizer.state[w]["exp_avg"].any()
+    w.requires_grad_(False)
+    pmap(w.copy_, divergent="first")(flow.arange(12.0).view(4, 1, 3))
+    assert w.tolist() == [[0, 1, 2]]
+
+
+def test_an_optax_step_needs_reduced_gradients_too():
+    w = flow.ones(3, requires_grad=True)
+    optimizer = flow.optim.Optax([w], optax.sgd(1.0))
+    with pytest.raises(RuntimeError, match="a parameter"):
+        pmap(lambda x: ((x @ w).backward(), optimizer.step()), divergent="mean")(normal(4, 3))
+    assert w.tolist() == [1, 1, 1]
+
+
+def test_a_write_on_which_devices_differ_is_refused_and_changes_nothing():
+    w = flow.ones(3)
+    for body in (w.add_, lambda x: w[1:].copy_(x[1:]), lambda x: setattr(w, "data", x)):
         with pytest.raises(RuntimeError, match="its own version of a tensor from outside pmap"):
             pmap(body)(normal(4, 3))
     assert w.tolist() == [1, 1, 1]
