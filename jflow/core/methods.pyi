@@ -797,10 +797,12 @@ class Methods:
 
         As in OneFlow, a broadcast overwrites the other ranks' local tensors, unless `copy` is set. The result
         shares no memory, and the pieces' shapes are always checked."""
-    def to_local(self, rank: builtins.int | None = None, *, copy: builtins.bool = False) -> Tensor:
+    def to_local(self, rank: builtins.int | None = None, *, grad_sbp: jflow.parallel.global_tensors.Sbp | None = None, copy: builtins.bool = False) -> Tensor:
         """This process's part: in a job its rank's piece, and otherwise the whole, or the piece of `rank`.
 
-        It shares no memory with the global tensor, so unless it is asked for as a `copy` it refuses writes."""
+        It shares no memory with the global tensor, so unless it is asked for as a `copy` it refuses writes.
+        The ranks' copies of a broadcast tensor count once in its gradient, and must all get the same one.
+        With `partial_sum` in `grad_sbp`, their gradients add up instead."""
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
     def topk(self, k: builtins.int, dim: builtins.int | None = None, largest: builtins.bool = True, sorted: builtins.bool = True) -> jflow.ops.extremes.Ranked:

@@ -91,28 +91,32 @@ def _joined(pieces: Sequence[Tracked], spec: Spec, sbps: Sbps) -> Tracked:
     values = [value for value, _ in pieces] if where.held else []
     whole = laid_out(assemble(values, spec, _replacing(sbps, broadcast=first)), sbps)
     specs = tuple(value.spec for value, _ in pieces)
-    return _taped(whole, "to_global", pieces, _join_back, _replacing(sbps, partial_sum=broadcast), specs)
+    return _taped(whole, "to_global", pieces, _join_back, _public(sbps), specs)
 
 
-def _join_back(grad: Tracked, sbps: Sbps, specs: tuple[Spec, ...]) -> list[Tracked | None]:
+def _join_back(grad: Tracked, joined: Sbps, specs: tuple[Spec, ...]) -> list[Tracked | None]:
     where: Any = grad[0].spec.device
+    sbps = _replacing(joined, partial_sum=broadcast)
     grad = _moved(grad, where, sbps)
     if not where.held:
         return [None]
-    pieces = [_piece(grad, sbps, rank) for rank in where.held]
+    dual = joined if where.spans_processes else _replacing(joined, broadcast=partial_sum)
+    pieces = [_piece(grad, sbps, rank, dual) for rank in where.held]
     return [move_tracked(each, spec.device) for each, spec in zip(pieces, specs)]
 
 
-def _piece(tracked: Tracked, sbps: Sbps, rank: int) -> Tracked:
-    """What each rank does with its copy of a broadcast value adds to the gradient."""
-    dual = _replacing(sbps, broadcast=partial_sum, partial_sum=broadcast)
+def _piece(tracked: Tracked, sbps: Sbps, rank: int, grad_sbps: Sbps) -> Tracked:
+    """`grad_sbps` says how the ranks' gradients make up one: where it is broadcast, they count once."""
     value = tracked[0]
-    return _taped(piece_of(value, sbps, rank), "to_local", [tracked], _piece_back, value.spec, dual, rank)
+    back = _piece_back, value.spec, grad_sbps, rank
+    return _taped(piece_of(value, sbps, rank), "to_local", [tracked], *back)
 
 
 def _piece_back(grad: Tracked, spec: Spec, sbps: Sbps, rank: int) -> list[Tracked]:
     where: Any = spec.device
     if where.spans_processes:
+        copied = (axis for axis, each in enumerate(sbps) if each == broadcast and where.shape[axis] > 1)
+        network.require_alike(grad[0], where, tuple(copied))
         return [_joined([grad], spec, sbps)]
     form = form_of(spec.shape, where, sbps)
     zeros = {each: np.zeros(form.piece_shape(each), spec.dtype) for each in where.held if each != rank}
@@ -216,18 +220,33 @@ def to_global(
 
 
 @method
-def to_local(self: Tensor, rank: int | None = None, *, copy: bool = False) -> Tensor:
+def to_local(
+    self: Tensor, rank: int | None = None, *, grad_sbp: Sbp | None = None, copy: bool = False
+) -> Tensor:
     """This process's part: in a job its rank's piece, and otherwise the whole, or the piece of `rank`.
 
     It shares no memory with the global tensor, so unless it is asked for as a `copy` it refuses writes.
+    The ranks' copies of a broadcast tensor count once in its gradient, and must all get the same one.
+    With `partial_sum` in `grad_sbp`, their gradients add up instead.
     """
-    local = wrap(*_part(_tracked(self), self.placement, rank))
+    where = self.placement
+    grad_sbps = None if grad_sbp is None else _piece_grad_sbps(self, where.sbps(grad_sbp, self.ndim))
+    local = wrap(*_part(_tracked(self), where, rank, grad_sbps))
     if not copy:
         local._storage = ReadOnlyStorage(local._read(), _NOT_SHARED)
     return local
 
 
-def _part(tracked: Tracked, where: Placement, rank: int | None) -> Tracked:
+def _piece_grad_sbps(tensor: Tensor, given: Sbps) -> Sbps:
+    usual = _replacing(tensor.sbp, partial_sum=broadcast)
+    if any(new != old and (old, new) != (broadcast, partial_sum) for old, new in zip(usual, given)):
+        raise ValueError(
+            f"to_local: grad_sbp must be {usual}, with partial_sum for any broadcast at most, not {given}"
+        )
+    return given
+
+
+def _part(tracked: Tracked, where: Placement, rank: int | None, grad_sbps: Sbps | None) -> Tracked:
     own = ranks.identity().rank if where.spans_processes else None
     if rank is None and own is None:
         return move_tracked(tracked, where.device_of(where.members[0]))
@@ -237,7 +256,13 @@ def _part(tracked: Tracked, where: Placement, rank: int | None) -> Tracked:
         )
     if threads.scope.capture is None:
         schedule.compute([tracked[0]])
-    return _piece(tracked, sbp_of(tracked[0]), own if rank is None else rank)  # type: ignore[arg-type]
+    sbps = sbp_of(tracked[0])
+    # In a process of its own, only the one copy that was asked for gets a gradient.
+    copies = partial_sum if own is None else broadcast
+    usual = _replacing(sbps, broadcast=copies, partial_sum=broadcast)
+    if own is None:
+        return _piece(tracked, sbps, rank, usual)  # type: ignore[arg-type]
+    return _piece(tracked, sbps, own, grad_sbps or usual)
 
 
 def _public(sbps: Sbps) -> Sbps:

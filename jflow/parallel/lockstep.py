@@ -16,10 +16,14 @@ import jax
 import numpy as np
 from jax import lax
 
+from jflow.core.foreign import KeyedCall
 from jflow.engine import launches
+from jflow.engine.binding import OpCall
 from jflow.engine.cache import Entry
+from jflow.engine.calls import Call
 from jflow.engine.devices import CPU
 from jflow.engine.execution import Job
+from jflow.engine.gradients import GradientCall
 from jflow.engine.guard import together
 from jflow.engine.interrupts import uninterrupted
 from jflow.engine.layouts import laid_out
@@ -29,6 +33,7 @@ from jflow.engine.scope import threads
 from jflow.engine.values import UNREACHABLE, Value
 from jflow.engine.variants import Variant
 from jflow.engine.watchdog import named
+from jflow.ops.declare import Role
 from jflow.parallel.programs import AXIS, GroupProgram
 
 _WHAT = "an op on global tensors"
@@ -58,11 +63,11 @@ def gather(array: np.ndarray, ranks: Sequence[int], deed: str) -> np.ndarray:
 
 
 def poll(ranks: Sequence[int], deed: str, subject: int, *notes: int, is_fused: bool = False) -> Any:
-    """Every rank's two `notes`, once all have come with the same `subject`.
+    """Every rank's three `notes`, once all have come with the same `subject`.
 
     Where they have not, those with a fused program get None, and come back with its ops one by one.
     """
-    ballot = np.array([subject, is_fused, *notes, 0, 0][:4], np.int64)
+    ballot = np.array([subject, is_fused, *notes, 0, 0, 0][:5], np.int64)
     while True:
         ballots = gather(ballot, ranks, deed)
         others = [rank for rank, each in zip(sorted(ranks), ballots) if each[0] != subject]
@@ -93,6 +98,43 @@ def _described(program: Program) -> tuple[str, int]:
         sorted(program.specs.items()),
         sorted(program.replaced.items()),
     )
+
+
+def selection_of(value: Value) -> int:
+    """A digest of the views that gave `value` with no other rank taking part, which may differ by rank."""
+    return vars(value).get("selection", 0)
+
+
+def disagreement(deed: str) -> RuntimeError:
+    return RuntimeError(
+        f"the ranks gave different Python numbers, indices or slices to {deed}. A global tensor has one "
+        "value, so these must be the same on all ranks. For what is a rank's own, work on to_local(), or "
+        "join the ranks' values with local.to_global(placement, sbp)"
+    )
+
+
+def _key_words(call: Call) -> Sequence[int]:
+    """Which of its numbers make up random keys."""
+    if isinstance(call, KeyedCall):
+        return call.keys
+    if isinstance(call, GradientCall):
+        return _key_words(call.derivative.forward)
+    if not isinstance(call, OpCall):  # one that wraps another, as a transform's does, has the same numbers
+        return _key_words(inner) if (inner := getattr(call, "call", None)) else ()
+    roles = [
+        call.op.roles[name]
+        for name, entry in call.template.items()
+        for leaf in (entry if type(entry) is tuple else [entry])
+        if isinstance(leaf, type)
+    ]
+    return [at for at, role in enumerate(roles) if role is Role.KEY]
+
+
+@lru_cache(maxsize=1024)
+def _key_masks(program: Program) -> list[np.ndarray]:
+    """For each array of packed numbers, where the random keys are."""
+    words = {(step.numbers, at) for step in program.steps for at in _key_words(step.call)}
+    return [np.array([place in words for place in places]) for places in program.packing.values()]
 
 
 @lru_cache(maxsize=1024)
@@ -178,24 +220,41 @@ class _Job(Job):
             return not _communicates(self.entry.variant(held, False, frozenset(), self.sbps))
 
     def agree(self, is_fused: bool) -> bool:
-        """Keep whatever any rank holds, and take the first rank's numbers, which include random keys."""
+        """Keep whatever any rank holds, and take the first rank's random keys. All else must be equal.
+
+        False if the steps have to run one by one.
+        """
         held = np.array([self.references[slot] > UNREACHABLE for slot in self.program.specs], np.uint8)
-        if not self.is_alone:
+        plain = [numbers[~is_key] for numbers, is_key in zip(self.numbers, _key_masks(self.program))]
+        selections = [selection_of(self.operands[slot]) for slot in self.program.inputs]
+        if self.is_alone:
+            self._pass_on(selections, plain)
+        else:
             subject = digest(self.subject, self.sbps)
-            notes = poll(
-                self.ranks, self.deed, subject, digest(held), digest(*self.numbers), is_fused=is_fused
-            )
+            own = digest(held), digest(*self.numbers), digest(selections, *plain)
+            notes = poll(self.ranks, self.deed, subject, *own, is_fused=is_fused)
             if notes is None:
                 return False
-            holds_differ, numbers_differ = (notes != notes[0]).any(0)
+            holds_differ, keys_differ, others_differ = (notes != notes[0]).any(0)
+            if others_differ and len(self.program.steps) > 1:
+                return False  # which finds the op to blame, if it is more than a view for one rank's use
+            if others_differ:
+                raise disagreement(self.deed)
             if holds_differ:
                 held = gather(held, self.ranks, self.deed).max(0)
-            if numbers_differ:
+            if keys_differ:
                 first = sorted(self.ranks).index(self.ranks[0])
                 self.numbers = [gather(each, self.ranks, self.deed)[first] for each in self.numbers]
         for slot, is_held in zip(self.program.specs, held.tolist()):
             self.references[slot] = UNREACHABLE + is_held
         return True
+
+    def _pass_on(self, selections: list[int], numbers: list[np.ndarray]) -> None:
+        """What the ranks cannot compare now, they compare when they next use the result together."""
+        if len(self.ranks) > 1:
+            ((call, _, _, (result,)),) = self.program.steps
+            is_view = call.name == "view"
+            self.operands[result].selection = digest(call, selections, *numbers) if is_view else selections[0]
 
     def _largest(self, skipped: frozenset[int], error: Any) -> set[int]:
         raise error  # the other ranks would not leave out the same work

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
 
 from jflow.engine import launches, ranks, transfers
@@ -130,7 +131,10 @@ class _Transfer(_Crossing):
             return self.result(_put(array_of(value, self.leaving), self.form.sharding))
         own, involved = ranks.identity().rank, sorted({*self.source.members, *target.members})
         if own in involved:
-            lockstep.poll(involved, self.deed, lockstep.digest(self.deed, self.source))
+            subject = lockstep.digest(self.deed, self.source)
+            notes = lockstep.poll(involved, self.deed, subject, lockstep.selection_of(value))
+            if len({notes[involved.index(rank), 0] for rank in self.source.members}) > 1:
+                raise lockstep.disagreement(self.deed)
         piece = piece_of(value, self.leaving, own)
         for taker, giver in self.givers.items():
             if giver == own != taker:
@@ -142,6 +146,40 @@ class _Transfer(_Crossing):
         return [assemble([piece] if target.held else [], spec, self.form.sbps)]
 
 
+class _Alike(Exchange):
+    """It checks that the ranks along `axes` have the same gradient, to within rounding, from two sums."""
+
+    has_effects = True
+
+    def __init__(self, spec: Spec, where: placement, axes: tuple[int, ...]) -> None:
+        super().__init__("to_local_backward", spec.device, [spec], (), binder.settings)
+        self.where, self.axes, self.outputs = where, axes, ()
+
+    @np.errstate(all="ignore")
+    def perform(self, values: list[Value]) -> list[Value]:
+        members, deed = self.where.members, "the gradient of to_local()"
+        flat = np.ravel(transfers.peek(values[0]))
+        tolerance = float(ml_dtypes.finfo(flat.dtype).eps) ** 0.5
+        flat = flat.astype(complex).view(float) if flat.dtype.kind == "c" else flat.astype(float)
+        own = np.array([np.linalg.norm(flat), flat @ np.cos(np.arange(flat.size))])
+        lockstep.poll(members, deed, lockstep.digest(deed))
+        sums = lockstep.gather(own, members, deed)[[*map(sorted(members).index, members)]]
+        sums = sums.reshape(*self.where.shape, 2)
+        if (np.ptp(sums, self.axes) > tolerance * sums[..., :1].max(self.axes)).any():
+            raise RuntimeError(
+                "the ranks have different gradients for their to_local() copies of a broadcast tensor, which "
+                "count as one. To add them up, take to_local(grad_sbp=...) with partial_sum for broadcast"
+            )
+        return []
+
+
+def require_alike(grad: Value, where: placement, axes: tuple[int, ...]) -> None:
+    """Raise unless the ranks along these axes of `where` have the same local `grad`."""
+    if axes and where.held:
+        _alike(grad.spec, where, axes)([grad])
+
+
+_alike = lru_cache(maxsize=4096)(_Alike)
 _spreading, _transfer = lru_cache(maxsize=4096)(_Spread), lru_cache(maxsize=4096)(_Transfer)
 
 

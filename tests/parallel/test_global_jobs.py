@@ -56,8 +56,20 @@ def layouts():
     assert outsider.to_global(back, split(1)).tolist() == [[3, 3, 3, 1, 1, 1]] * 2
 
     shared = flow.ones(1, placement=world, sbp=broadcast, requires_grad=True)
-    (shared.to_local() * rank).sum().backward()
+    (shared.to_local(grad_sbp=partial_sum) * rank).sum().backward()
     assert shared.grad.item() == 6
+    for loss, grad in [
+        (lambda: (shared * shared).sum().to_local(), 2),
+        (lambda: (3 * shared.to_local()).to_global(world, broadcast, copy=True).sum(), 3),
+        (lambda: (5 * shared).to_global(back).to_local().sum(), 5),
+    ]:
+        assert flow.autograd.grad(loss(), shared)[0].item() == grad
+    rows = flow.ones(2, placement=mesh, sbp=[split(0), broadcast], requires_grad=True)
+    assert flow.autograd.grad(rows.to_local().sum() * (rank // 2), rows)[0].tolist() == [0, 1]
+    with pytest.raises(RuntimeError, match="different gradients"):
+        (shared.to_local() * rank).sum().backward()
+    with pytest.raises(ValueError, match="grad_sbp must be"):
+        shared.to_local(grad_sbp=split(0))
 
     flow.manual_seed(rank)
     noise = flow.randn(3, placement=world, sbp=broadcast)
@@ -65,6 +77,9 @@ def layouts():
         assert (
             len({tuple(row) for row in drawn.to_local().to_global(world, split(0)).view(4, 3).tolist()}) == 1
         )
+    hidden = flow.ones(64, placement=world, sbp=split(0), requires_grad=True)
+    dropped = flow.nn.functional.dropout(hidden, 0.5)
+    assert flow.autograd.grad(dropped.sum(), hidden)[0].tolist() == dropped.tolist()
     with pytest.raises(RuntimeError, match="made a NaN"), flow.autograd.detect_anomaly():
         (x - 1).log()
 
@@ -141,6 +156,38 @@ def one_rank_differs():
     with pytest.raises(RuntimeError, match="something else"):
         x + x if rank else repr(x)
     assert (x - x).abs().sum().item() == 0
+
+    table, w = (flow.tensor(each, placement=world, sbp=broadcast) for each in (data, data[0]))
+    for deed in [
+        lambda: x * (rank + 1),
+        lambda: x.sum() / (rank + 1.0),
+        lambda: flow.normal(float(rank), 1.0, (2,), placement=world, sbp=broadcast),
+        lambda: w.add_(table[rank]),
+        lambda: w.copy_(table[rank]),
+        lambda: table[rank].sum(),
+        lambda: table[rank].to_global(sbp=split(0)).tolist(),
+        lambda: table[rank].to_global(flow.placement("cpu", [0, 1])),
+        lambda: (table[:2, :2].T if rank else table[:2, :2]) + 1,
+        flow.oneflow_compile(lambda: (x + 1) * rank),
+        flow.oneflow_compile(lambda: (table[rank] + 1).sum()),
+    ]:
+        with pytest.raises(RuntimeError, match="different Python numbers"):
+            deed()
+    assert np.array_equal(w.to_local().numpy(), data[0])
+    assert np.array_equal(table[rank].to_local().numpy(), data[rank])
+
+    def noisy_step():
+        w.grad = None
+        noise = flow.rand_like(w)
+        (w * noise).sum().to_local().backward()
+        return noise
+
+    flow.manual_seed(rank)
+    w.requires_grad_()
+    compiled = flow.oneflow_compile(noisy_step)
+    found = [(compiled().tolist(), w.grad.tolist()) for _ in range(4)]
+    flow.manual_seed(0)
+    assert found == [(drawn := flow.rand(8).tolist(), drawn) for _ in range(4)] and compiled.replayer.replays
 
 
 def test_what_one_rank_reads_or_holds_changes_no_result(run_ranks):
