@@ -30,7 +30,7 @@ from jflow.engine.layouts import laid_out
 from jflow.engine.program import Program
 from jflow.engine.recording import launch_call
 from jflow.engine.scope import threads
-from jflow.engine.values import UNREACHABLE, Value
+from jflow.engine.values import UNREACHABLE, Value, shared
 from jflow.engine.variants import Variant
 from jflow.engine.watchdog import named
 from jflow.ops.declare import Role
@@ -191,16 +191,25 @@ def _follow(entry: Entry, operands: dict[int, Any]) -> None:
 
 
 def _one_by_one(program: Program, slots: dict[int, Any]) -> None:
-    """Run the steps as a rank that compiles nothing does."""
-    for call, inputs, numbers, outputs in program.steps:
-        made = launch_call(
-            call, [slots[slot] for slot in inputs], None if numbers is None else slots[numbers]
-        )
-        for slot, value in zip(outputs, made):
-            if slot in program.replaced:
-                value = laid_out(value, slots[program.replaced[slot]].sbp)
-            launches.wait_for(value, only_checks=True)
-            vars(slots[slot]).update(vars(value))
+    """Run the steps as a rank that compiles nothing does. After an error, a storage keeps its last value."""
+    try:
+        for call, inputs, numbers, outputs in program.steps:
+            made = launch_call(
+                call, [slots[slot] for slot in inputs], None if numbers is None else slots[numbers]
+            )
+            for slot, value in zip(outputs, made):
+                if slot in program.replaced:
+                    value = laid_out(value, slots[program.replaced[slot]].sbp)
+                launches.wait_for(value, only_checks=True)
+                vars(slots[slot]).update(vars(value))
+    except Exception:
+        for slot in program.replaced:
+            known = (slots[each] for each in program.history(slot) if slots[each].array is not None)
+            if (last := next(known, None)) is not None:
+                last.lent = last.array  # two values now have this buffer, so neither may donate it
+                vars(slots[slot]).update(vars(last))
+                shared.update((last, slots[slot]))
+        raise
 
 
 class _Job(Job):

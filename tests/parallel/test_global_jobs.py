@@ -168,7 +168,8 @@ def one_rank_differs():
         lambda: table[rank].to_global(sbp=split(0)).tolist(),
         lambda: table[rank].to_global(flow.placement("cpu", [0, 1])),
         lambda: (table[:2, :2].T if rank else table[:2, :2]) + 1,
-        flow.oneflow_compile(lambda: (x + 1) * rank),
+        flow.oneflow_compile(lambda: w.add_(0).mul_(rank)),
+        flow.oneflow_compile(lambda: w.mul_(rank).add_(1)),
         flow.oneflow_compile(lambda: (table[rank] + 1).sum()),
     ]:
         with pytest.raises(RuntimeError, match="different Python numbers"):
