@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from datetime import timedelta
 from enum import StrEnum
@@ -22,6 +23,7 @@ class Backend(StrEnum):
 
 
 _state = SimpleNamespace(is_open=None, backend=None)  # `is_open` is None until the user says
+_groups_made: Counter[tuple[int, ...]] = Counter()  # by their members
 
 
 class _Groups:
@@ -124,13 +126,18 @@ def new_group(
     *,
     use_local_synchronization: bool = False,
 ) -> ProcessGroup:
-    """A group of some of the job's ranks. Making one communicates nothing, so only its members need to."""
+    """A group of some of the job's ranks. Making one communicates nothing, so only its members need to.
+
+    Where several groups have the same members, each member must make them in the same order.
+    """
     _check_backend(backend)
     members = list(world().ranks if ranks is None else ranks)
-    chosen = sorted(world().index(member, "each of ranks") for member in members)
+    chosen = tuple(sorted(world().index(member, "each of ranks") for member in members))
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"a group needs at least one rank, and each only once, not {members}")
-    return ProcessGroup(tuple(chosen), None if timeout is None else _seconds(timeout))
+    seconds = None if timeout is None else _seconds(timeout)
+    _groups_made[chosen] += 1
+    return ProcessGroup(chosen, seconds, _groups_made[chosen])
 
 
 def get_backend(group: ProcessGroup | None = None) -> str:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any, NamedTuple
 
 from jflow.core import factories
 from jflow.core.functions import cat
 from jflow.core.tensor import Tensor, wrap
 from jflow.distributed.job import get_global_rank
-from jflow.parallel import collectives, comm
+from jflow.engine import schedule
+from jflow.engine.scope import threads
+from jflow.parallel import collectives, comm, messages
+from jflow.parallel.channels import Label
 from jflow.parallel.collectives import ReduceOp
 from jflow.parallel.comm import Group, local, member_of, one_each
 from jflow.parallel.groups import world
@@ -33,24 +34,37 @@ class Work:
         return True
 
 
-_posted: defaultdict[tuple[int, int], deque[_Receipt]] = defaultdict(deque)  # by sender and tag
+_posted: dict[tuple[int, Label], list[_Receipt]] = {}  # by sender and label
 
 
 class _Receipt(Work):
-    """No sender waits, so a receive can be left until somebody asks for it."""
+    """No sender waits, so a receive only takes its place in line until somebody asks for it."""
 
-    def __init__(self, tensor: Tensor, src: int, tag: int) -> None:
-        self._receive = partial(comm.recv, src, out=tensor, tag=tag)
-        self._key = src, tag
-        _posted[src, tag].append(self)
+    def __init__(self, tensor: Tensor, src: int, tag: int, group: Group) -> None:
+        if redirection.target:
+            comm.recv(src)  # which says why per-device code cannot
+        self._tensor, self._capture = local(tensor), threads.scope.capture
+        self._key = src, messages.label_of(comm.user_tag(tag), group)
+        messages.reserve(*self._key)
+        _posted.setdefault(self._key, []).append(self)
 
     def is_completed(self) -> bool:
-        line = _posted[self._key]
-        while self in line:
-            line.popleft()._receive()
+        line, capture = _posted.get(self._key, []), threads.scope.capture
+        if self in line:
+            if self._capture is not capture:
+                schedule.leave_capture("waits for an irecv that it did not post")
+            for receipt in line[: line.index(self) + 1]:
+                if receipt is self or receipt._capture is capture:
+                    receipt._receive()
+        return True
+
+    def _receive(self) -> None:
+        (src, label), line = self._key, _posted[self._key]
+        later = line[::-1].index(self)
+        line.remove(self)
         if not line:
             del _posted[self._key]
-        return True
+        comm.fill(self._tensor, messages.recv_reserved(src, self._tensor._spec, label, later))
 
 
 def _work(async_op: bool) -> Work | None:
@@ -81,7 +95,7 @@ def send(
     tensor: Tensor, dst: int | None = None, group: Group = None, tag: int = 0, group_dst: int | None = None
 ) -> None:
     if member_of(group):
-        comm.send(tensor, job_rank(dst, group_dst, group), tag=tag)
+        comm.send(tensor, job_rank(dst, group_dst, group), tag=tag, group=group)
 
 
 def isend(
@@ -95,7 +109,7 @@ def irecv(
     tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0, group_src: int | None = None
 ) -> Work:
     """`tensor` is filled by the result's `wait` or `is_completed`, both of which wait."""
-    return _Receipt(local(tensor), sender(src, group_src, group), tag) if member_of(group) else Work()
+    return _Receipt(tensor, sender(src, group_src, group), tag, group) if member_of(group) else Work()
 
 
 def recv(
@@ -104,7 +118,7 @@ def recv(
     """Fill `tensor`, and return the sender's rank."""
     if not member_of(group):
         return -1
-    _Receipt(local(tensor), src := sender(src, group_src, group), tag).is_completed()
+    _Receipt(tensor, src := sender(src, group_src, group), tag, group).is_completed()
     return src
 
 

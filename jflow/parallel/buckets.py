@@ -160,7 +160,7 @@ class _Sum(Exchange):
         self.outputs, self.group = tuple(specs), buckets.group
         self.swaps = buckets.swaps
         layout = zlib.crc32(repr([buckets.parts, specs]).encode())  # ranks compare `what`
-        self.what = (
+        self.what = self.group.describe(
             f"DistributedDataParallel's all_reduce({len(buckets.gradients)} gradients and "
             f"{len(buckets.buffers)} buffers on {self.device.type}, layout {layout:08x})"
         )

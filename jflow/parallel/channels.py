@@ -29,7 +29,7 @@ from jflow.parallel.programs import AXIS, GroupProgram, as_bits, resident
 PACKET = 2**12  # bytes
 _PADDED = 2**17  # a shorter message is padded to a power of two, so that a new length compiles nothing
 _FORECAST, _REPEATS = 2**23, 3  # bytes, and how often a size must repeat to be expected again
-_HEAD = struct.Struct("<qBBBx4x")  # tag, dtype, whether it is on a GPU, and how many sizes follow
+_HEAD = struct.Struct("<QqBBBx4x")  # label, dtype, whether it is on a GPU, and how many sizes follow
 _BYTE = np.dtype(np.uint8)
 _DTYPES = [each.numpy for each in dtypes.ALL]
 _FORWARD, _BACK, _BOTH = ((0, 1),), ((1, 0),), ((0, 1), (1, 0))
@@ -38,8 +38,11 @@ _FORWARD, _BACK, _BOTH = ((0, 1),), ((1, 0),), ((0, 1), (1, 0))
 _turn = threading.Lock()
 
 
+Label = tuple[int, int]  # a group's key, and a tag
+
+
 class Message(NamedTuple):
-    tag: int
+    label: Label
     value: Value
 
 
@@ -95,19 +98,19 @@ def _filled(data: Any, size: int) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _announcement(tag: int, spec: Spec) -> tuple[Any, int]:
+def _announcement(label: Label, spec: Spec) -> tuple[Any, int]:
     """A packet, and where in it the elements would start."""
-    head = _HEAD.pack(tag, _DTYPES.index(spec.dtype), spec.device is not devices.CPU, len(spec.shape))
+    head = _HEAD.pack(*label, _DTYPES.index(spec.dtype), spec.device is not devices.CPU, len(spec.shape))
     head += struct.pack(f"<{len(spec.shape)}q", *spec.shape)
     return _filled(np.frombuffer(head, _BYTE), PACKET), len(head)
 
 
 @lru_cache(maxsize=256)
-def _announced(head: bytes) -> tuple[int, Spec]:
-    """The tag, and what the message is to this rank."""
-    tag, code, on_gpu, ndim = _HEAD.unpack_from(head)
+def _announced(head: bytes) -> tuple[Label, Spec]:
+    """The label, and what the message is to this rank."""
+    key, tag, code, on_gpu, ndim = _HEAD.unpack_from(head)
     place = devices.device("cuda") if on_gpu else devices.CPU
-    return tag, Spec(struct.unpack_from(f"<{ndim}q", head, _HEAD.size), _DTYPES[code], place)
+    return (key, tag), Spec(struct.unpack_from(f"<{ndim}q", head, _HEAD.size), _DTYPES[code], place)
 
 
 class Channel:
@@ -181,9 +184,9 @@ class Outbox(Channel):
             self._send(*message)
             guard.unsent.discard(wait)
 
-    def _send(self, tag: int, value: Value) -> None:
+    def _send(self, label: Label, value: Value) -> None:
         spec, size, bodies, array = value.spec, 0, [], None
-        packet, start = _announcement(tag, spec)
+        packet, start = _announcement(label, spec)
         if start + spec.nbytes <= PACKET:
             packet = _filled(packet[:start], PACKET)
             packet[start : start + spec.nbytes] = _bytes_of(value)
@@ -212,7 +215,7 @@ class Inbox(Channel):
                 self._connect(wait)
             packet, *along = self._collect(PACKET, *self.forecast)
             start = _HEAD.size + 8 * _HEAD.unpack_from(packet)[-1]
-            (tag, spec), size, data = _announced(packet[:start].tobytes()), 0, None
+            (label, spec), size, data = _announced(packet[:start].tobytes()), 0, None
             if start + spec.nbytes <= PACKET:
                 data = packet[start : start + spec.nbytes].copy()
             elif spec.device is devices.CPU:
@@ -220,10 +223,10 @@ class Inbox(Channel):
                 data = (along if self.forecast == (size,) else self._collect(size))[0][: spec.nbytes]
             self._expect_more_of(size)
             if data is not None:
-                return Message(tag, Value.from_host(data.view(spec.dtype).reshape(spec.shape), spec.device))
+                return Message(label, Value.from_host(data.view(spec.dtype).reshape(spec.shape), spec.device))
             with jax.enable_x64(True):
                 blank = jnp.zeros(spec.shape, spec.dtype, device=spec.device.jax).block_until_ready()
-            return Message(tag, Value.from_jax(self._permute_on_gpus(blank), spec.device))
+            return Message(label, Value.from_jax(self._permute_on_gpus(blank), spec.device))
 
 
 outbox, inbox = cache(Outbox), cache(Inbox)

@@ -123,7 +123,8 @@ class Collective(Exchange):
         super().__init__(body.__name__.lstrip("_"), spec.device, [spec], (), binder.settings)
         self.body, self.details, self.group = body, details, group
         self.outputs = (Spec(shape, spec.dtype, spec.device),)
-        self.what = f"{self.name}({', '.join([f'{spec} on {spec.device.type}', *map(str, details)])})"
+        arguments = ", ".join([f"{spec} on {spec.device.type}", *map(str, details)])
+        self.what = group.describe(f"{self.name}({arguments})")
 
     @cached_property
     def program(self) -> GroupProgram:

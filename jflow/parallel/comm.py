@@ -64,19 +64,27 @@ def require_size(whole: Tensor, part: Tensor, count: int) -> None:
         raise RuntimeError(f"a tensor of {whole._spec} cannot be made of {count} of {part._spec}")
 
 
-def _user_tag(tag: int) -> int:
+def user_tag(tag: int) -> int:
     if not isinstance(tag, (int, Integral)) or not 0 <= tag < 2**63:
         raise ValueError(f"tag must be an integer that is not negative, not {tag!r}")
     return int(tag)
 
 
+def _shared_with(peer: int, group: Group) -> Group:
+    if group is not None:
+        if not member_of(group):
+            raise ValueError(f"only the ranks {list(group.ranks)} can send and recv in this group")
+        group.index(peer, "the other rank")
+    return group
+
+
 @redirectable
-def send(input: Tensor, dst: int, send_meta: bool = True, *, tag: int = 0) -> None:
+def send(input: Tensor, dst: int, send_meta: bool = True, *, tag: int = 0, group: Group = None) -> None:
     """Send the tensor's present elements to rank `dst`, without waiting for it.
 
     Its shape, dtype and device always go along, whatever `send_meta` says, so that `recv` can check them.
     """
-    messages.send(local(input)._read(), dst, _user_tag(tag))
+    messages.send(local(input)._read(), dst, user_tag(tag), _shared_with(dst, group))
 
 
 @redirectable
@@ -88,9 +96,10 @@ def recv(
     *,
     out: Tensor | None = None,
     tag: int = 0,
+    group: Group = None,
 ) -> Tensor:
     """The next tensor from rank `src`, in `out` if that is given. Another shape or dtype is an error."""
-    tag = _user_tag(tag)
+    tag, group = user_tag(tag), _shared_with(src, group)
     sizes = None if shape is None else tuple(map(int, shape))
     kind = None if dtype is None else dtypes.of(dtype).numpy
     place = None if device is None else devices.device(device)
@@ -99,11 +108,11 @@ def recv(
         for name, given, own in zip(("shape", "dtype", "device"), (sizes, kind, place), _parts(spec)):
             if given is not None and given != own:
                 raise ValueError(f"recv was given the {name} {given}, but that of out is {own}")
-        fill(out, messages.recv(src, spec, tag))
+        fill(out, messages.recv(src, spec, tag, group))
         return out
     if sizes is not None and kind is not None and place is not None:
-        return wrap(messages.recv(src, Spec(sizes, kind, place), tag))
-    return wrap(messages.as_expected(messages.recv(src, None, tag), src, sizes, kind, place))
+        return wrap(messages.recv(src, Spec(sizes, kind, place), tag, group))
+    return wrap(messages.as_expected(messages.recv(src, None, tag, group), src, sizes, kind, place))
 
 
 def _parts(spec: Spec) -> tuple[object, ...]:
@@ -180,12 +189,12 @@ def scatter(
         spec = local(tensor)._spec
         if group.index(src, "src") == group.rank():
             _send_each(one_each(scatter_list, "scatter_list", group), group)
-        fill(tensor, messages.recv(src, spec))
+        fill(tensor, messages.recv(src, spec, group=group))
 
 
 def _send_each(tensors: Sequence[Tensor], group: ProcessGroup) -> None:
     for rank, value in zip(group.ranks, [local(tensor)._read() for tensor in tensors]):
-        messages.send(value, rank)
+        messages.send(value, rank, group=group)
 
 
 @redirectable
@@ -196,7 +205,7 @@ def all_to_all(
     if group := member_of(group):
         specs = [local(each)._spec for each in one_each(output_tensor_list, "output_tensor_list", group)]
         _send_each(one_each(input_tensor_list, "input_tensor_list", group), group)
-        for output, value in zip(output_tensor_list, messages.recv_each(group.ranks, specs)):
+        for output, value in zip(output_tensor_list, messages.recv_each(group, specs)):
             fill(output, value)
 
 

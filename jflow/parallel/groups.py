@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from hashlib import blake2b
 from numbers import Integral
 
 from jflow.engine import ranks
@@ -16,6 +17,16 @@ class ProcessGroup:
 
     ranks: tuple[int, ...]
     timeout: float | None = None  # seconds, for its collectives
+    serial: int = 0  # which of the groups of these ranks it is. The world is 0
+
+    @cached_property
+    def key(self) -> int:
+        """64 bits that every member works out alike, and that tell its messages from other groups'."""
+        return int.from_bytes(blake2b(repr((self.ranks, self.serial)).encode(), digest_size=8).digest())
+
+    def describe(self, call: str) -> str:
+        """Ranks compare this, so calls in two groups of the same ranks cannot pass for each other."""
+        return f"{call} in new group {self.serial} of its ranks" if self.serial else call
 
     def size(self) -> int:
         return len(self.ranks)

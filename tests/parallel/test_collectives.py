@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -135,6 +137,39 @@ def test_groups_handles_and_large_tensors(run_ranks):
         receipts[1].wait()
         assert dist.recv(second, before) == before and receipts[0].is_completed()
         assert [first.item(), second.item(), tagged.item()] == [10 + before, 20 + before, 30 + before]
+
+        # Groups keep their messages apart, even if they have the same members.
+        groups = [None, dist.new_group(), dist.new_group()]
+        for at, group in enumerate(groups):
+            dist.send(flow.tensor([float(at)]), after, group)
+            dist.send_object_list([at], after, group)
+            if rank == 0:
+                dist.scatter(first, [flow.tensor([at + 5.0])] * 4, 0, group)
+        for at, group in reversed(list(enumerate(groups))):
+            dist.recv(first, before, group)
+            dist.recv_object_list(objects := [None], before, group)
+            assert [first.item()] == objects == [at]
+            if rank != 0:
+                dist.scatter(first, None, 0, group)
+                assert first.item() == at + 5
+
+        # No receive overtakes an earlier irecv, and a replay does not either.
+        @flow.oneflow_compile
+        def receive():
+            os.write(note, b".")
+            receipt = dist.irecv(posted := flow.zeros(1), before)
+            plain = flow.comm.recv(before, out=flow.zeros(1))
+            receipt.wait()
+            return flow.cat([posted, plain])
+
+        recordings, note = os.pipe()
+        for turn in range(6):
+            for n in range(4):
+                flow.comm.send(flow.tensor([4.0 * turn + n]), after)
+            receipt = dist.irecv(first, before)
+            rest = [*receive().tolist(), flow.comm.recv(before).item()]
+            assert receipt.wait() and [first.item(), *rest] == [4 * turn + n for n in range(4)]
+        assert len(os.read(recordings, 9)) < 6
 
         # A small collective must not overtake a large one whose input is still being computed.
         pair = dist.new_group([rank % 2, rank % 2 + 2])
