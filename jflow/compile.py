@@ -22,6 +22,7 @@ from jflow.engine import disk_cache
 from jflow.engine.devices import device as Device
 from jflow.engine.report import totals
 from jflow.nn import Module, Parameter
+from jflow.nn.modules.module import sharing_attributes
 
 __all__ = ["CompiledFunction", "CompiledModule", "GraphFileError", "UncompiledWarning", "oneflow_compile"]
 
@@ -203,12 +204,9 @@ def _forward_of(module: Module) -> Callable[..., Any]:
 
 def _compile_module(module: Module, use_graph: bool, options: Options) -> Any:
     module = module._original if isinstance(module, CompiledModule) else module
-    compiled = object.__new__(_compiled_class(cast(Any, type(module))))
     function = CompiledFunction(vars(module).get("forward") or _forward_of(module), use_graph, options)
     own = {"_compiled": function, "_original": module, "_patch": vars(module).get("forward")}
-    for name, value in {"__dict__": vars(module), **own}.items():
-        object.__setattr__(compiled, name, value)
-    return compiled
+    return sharing_attributes(module, _compiled_class(cast(Any, type(module))), own)
 
 
 def oneflow_compile(

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
+from weakref import WeakValueDictionary
 
 from jflow.engine import schedule
 from jflow.engine.debug import AnomalyError
@@ -21,6 +22,7 @@ class _Passes(threading.local):
     def __init__(self) -> None:
         self.depth = 0
         self.endings: dict[int, Callable[[], None]] = {}
+        self.notes: set[object] = set()  # for the endings to read
 
     def at_end(self, order: int, action: Callable[[], None]) -> None:
         """Have `action` run once, when every gradient is in its leaf. Lower orders go first."""
@@ -31,13 +33,18 @@ class _Passes(threading.local):
 
     def __exit__(self, failure: object, *_: object) -> None:
         self.depth -= 1
-        if self.endings and not self.depth:
+        if (self.endings or self.notes) and not self.depth:
             endings, self.endings = self.endings, {}
-            for order in () if failure else sorted(endings):
-                without_autocast(endings[order])
+            try:
+                for order in () if failure else sorted(endings):
+                    without_autocast(endings[order])
+            finally:
+                self.notes.clear()
 
 
 passes = _Passes()
+# The extension point for data-parallel replicas: each, latest first, gets `before_backward(nodes)`.
+listeners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def add(first: Tracked, second: Tracked) -> Tracked:
@@ -50,6 +57,8 @@ def run_backward(
 ) -> dict[Edge, Tracked]:
     """Send gradients back from `roots`: into the leaves or, given `targets`, into the result."""
     with passes:
+        for _, listener in sorted(listeners.items(), reverse=True) if listeners else ():
+            listener.before_backward([edge[0] for edge, _ in roots])
         return _walk(roots, targets, create_graph, retain)
 
 
@@ -83,7 +92,7 @@ class Walk:
 
     def run(self, roots: Sequence[tuple[Edge, Tracked]]) -> None:
         if self.targets is not None:
-            self.useful = _leading_to({node for node, _ in self.targets}, [edge[0] for edge, _ in roots])
+            self.useful = leading_to({node for node, _ in self.targets}, [edge[0] for edge, _ in roots])
         self.send(roots)
         queue, create_graph, retain = self.queue, self.create_graph, self.retain
         capture = threads.scope.capture
@@ -138,7 +147,7 @@ def _run_hooks(node: Node, grads: list[Any]) -> None:
             observe(grads[position])
 
 
-def _leading_to(targets: set[Node], roots: list[Node]) -> set[Node]:
+def leading_to(targets: set[Node], roots: list[Node]) -> set[Node]:
     """The targets, and every node behind `roots` from which one can be reached."""
     earliest = max((node.order for node in targets), default=0)
     seen, stack = set(roots), list(roots)

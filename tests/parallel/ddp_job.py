@@ -9,6 +9,7 @@ import pickle
 import sys
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -367,6 +368,55 @@ def parameters_that_thaw_or_are_replaced_after_wrapping():
 
 
 @check
+def parameters_that_the_wrapper_has_never_been_called_with():
+    for change in (
+        lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
+        lambda model: model.add_module("0", copy.deepcopy(model[0])),
+    ):
+        model = DDP(nn.Sequential(nn.Linear(4, 4)).to(DEVICE))
+        change(model)
+        plain_loss(model.module).backward()
+        assert_gradients(model, mean_gradients(model, plain_loss))
+
+
+@check
+def a_forward_pass_with_no_backward_pass_decides_nothing():
+    model = DDP(make(flow))
+    with model.no_sync():
+        plain_loss(model)
+    plain_loss(model.module).backward()
+    assert_gradients(model, mean_gradients(model, plain_loss))
+    kept = plain_loss(model)
+    with collectives_made(0), model.no_sync():
+        for way in (model.module, model) if RANK == 0 else ():
+            plain_loss(way).backward()
+    model.zero_grad()
+    with collectives_made(1), model.no_sync():
+        kept.backward()
+    assert_gradients(model, mean_gradients(model, plain_loss))
+    model.zero_grad()
+    plain_loss(model)
+    with model.no_sync():
+        RANK or plain_loss(model).backward()
+    with collectives_made(2):  # the buffers first
+        plain_loss(model).backward()
+
+
+@check
+def a_replayed_forward_pass_outside_no_sync_is_averaged():
+    model = DDP(make(flow, norm=False))
+    forward, expected = flow.oneflow_compile(lambda x: model(x)), mean_gradients(model, plain_loss)
+    for _ in range(6):
+        model.zero_grad()
+        with counting_forward_calls(model) as calls:
+            loss = plain_loss(forward)
+        with model.no_sync():
+            loss.backward()
+        assert_gradients(model, expected)
+    assert not calls
+
+
+@check
 def many_dtypes_devices_and_buckets():
     class Mixed(nn.Module):
         def __init__(self):
@@ -509,7 +559,8 @@ def models_that_differ_are_refused_on_every_rank():
         (nn.Linear(2, 2, bias=not odd), "nothing more where rank 0 has bias"),
         (nn.Linear(2, 2).requires_grad_(not odd), "weight, a fixed"),
     ]:
-        with pytest.raises(RuntimeError, match=f"rank {SIZE - 1} has {complaint}"):
+        no_pickle = mock.patch("pickle.loads", side_effect=AssertionError("it unpickles a peer's bytes"))
+        with pytest.raises(RuntimeError, match=f"rank {SIZE - 1} has {complaint}"), no_pickle:
             DDP(model)
 
 

@@ -449,3 +449,11 @@ class Module:
         lines += [f"({name}): {child!r}" for name, child in self._modules.items()]
         body = indent("\n".join(lines), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+def sharing_attributes(module: Module, cls: Any, slots: Mapping[str, Any]) -> Any:
+    """An instance of `cls` that has one `__dict__` with `module`, and `slots` of its own."""
+    twin = object.__new__(cls)
+    for name, value in {"__dict__": vars(module), **slots}.items():
+        object.__setattr__(twin, name, value)
+    return twin

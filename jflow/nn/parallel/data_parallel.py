@@ -11,6 +11,7 @@ from jflow.engine import devices
 from jflow.engine.devices import device as Device
 from jflow.engine.placements import placement, split
 from jflow.nn.modules.module import Module
+from jflow.nn.parallel.inputs import map_tensors, moved
 from jflow.parallel.each_device import EachDevice
 from jflow.parallel.mapping import Cut, run_mapped
 
@@ -62,13 +63,13 @@ class DataParallel(Module):
                     f"but one is on {tensor.device}; call .to('{home}')"
                 )
         if len(self.device_ids) == 1:
-            return self._call(*_map_tensors(lambda tensor: tensor.to(home), tree))
+            return self._call(*moved(tree, home))
         size, count, rest = self._chunks(tree)
         parts = []
         if rest:  # a program of its own, which goes first to see the buffers as they are now
-            last = _map_tensors(lambda tensor: tensor.narrow(self.dim, size * count, rest), tree)
+            last = map_tensors(lambda tensor: tensor.narrow(self.dim, size * count, rest), tree)
             parts.append(self._run(last, self.device_ids[count : count + 1], "undo"))
-            tree = _map_tensors(lambda tensor: tensor.narrow(self.dim, 0, size * count), tree)
+            tree = map_tensors(lambda tensor: tensor.narrow(self.dim, 0, size * count), tree)
         return self._joined([self._run(tree, self.device_ids[:count], "first"), *parts])
 
     def _call(self, inputs: Any, kwargs: Any) -> Any:
@@ -100,8 +101,8 @@ class DataParallel(Module):
             return result if result.ndim else result.unsqueeze(0)
 
         def replica(*arguments: Any) -> Any:
-            arguments = _map_tensors(lambda piece: piece.to(self.src_device_obj, copy=True), arguments)
-            return _map_tensors(as_row, self._call(*arguments))
+            arguments = map_tensors(lambda piece: piece.to(self.src_device_obj, copy=True), arguments)
+            return map_tensors(as_row, self._call(*arguments))
 
         level = EachDevice("DataParallel", placement("cuda", ids), divergent, communicates=False)
         return run_mapped(level, replica, tree, Cut(split(self.dim)), Cut(split(self.dim)))
@@ -120,7 +121,3 @@ class DataParallel(Module):
             return functions.cat(local, self.dim) if others else local[0]
 
         return trees.unflatten(shapes.pop(), map(join, *leaves))
-
-
-def _map_tensors(function: Any, tree: Any) -> Any:
-    return trees.map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)

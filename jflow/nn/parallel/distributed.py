@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
 
-from jflow.core.tensor import Tensor
-from jflow.core.trees import flatten, unflatten
 from jflow.engine import devices
 from jflow.engine.devices import device as Device
 from jflow.engine.levels import stack
 from jflow.engine.scope import threads
-from jflow.nn.modules.module import Module
+from jflow.nn.modules.module import Module, sharing_attributes
+from jflow.nn.parallel.inputs import moved
 from jflow.nn.parallel.replica import Replica
 from jflow.parallel.groups import ProcessGroup, world
 
@@ -109,14 +108,17 @@ class DistributedDataParallel(Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._input_device is not None:
-            args, kwargs = _moved((args, kwargs), self._input_device)
-        if threads.grad_enabled and not (self._replica.is_alone or stack.levels):
-            self._replica.before_forward(self.training)
-        return super().__call__(*args, **kwargs)
+            args, kwargs = moved((args, kwargs), self._input_device)
+        if not threads.grad_enabled or self._replica.is_alone or stack.levels:
+            return super().__call__(*args, **kwargs)
+        self._replica.before_forward(self.training)
+        result = super().__call__(*args, **kwargs)
+        self._replica.after_forward(result)
+        return result
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        """Whether gradients are averaged. A backward pass goes by what it was in the forward pass."""
+        """Whether gradients are averaged. It is enough that it holds in the forward pass, or the backward."""
         return self._replica.is_syncing
 
     @require_backward_grad_sync.setter
@@ -149,12 +151,11 @@ def _wrapper_class(wrapper: type, cls: Any) -> Any:
 
 def _twin(wrapper: type, module: Any) -> Any:
     module = module._replica.module() if isinstance(module, DistributedDataParallel) else module
-    twin = object.__new__(_wrapper_class(wrapper, cast(Any, type(module))))
     state = object.__getstate__(module)
     slots = state[1] if isinstance(state, tuple) else {}  # a compiled module has some
-    for name, value in {"__dict__": vars(module), **slots, "_wrapped": module}.items():
-        object.__setattr__(twin, name, value)
-    return twin
+    return sharing_attributes(
+        module, _wrapper_class(wrapper, cast(Any, type(module))), slots | {"_wrapped": module}
+    )
 
 
 def _restored(wrapper: type, module: Module, settings: dict[str, Any]) -> Any:
@@ -180,11 +181,3 @@ def _input_device(module: Module, device_ids: Sequence[Any] | None, output_devic
                 f"move it there first, or leave {name} out"
             )
     return Device(device_ids[0]) if device_ids else None
-
-
-def _moved(tree: Any, target: Device) -> Any:
-    """`tree` itself, unless a tensor in it is elsewhere."""
-    leaves: list[Any] = []
-    shape = flatten(tree, leaves)
-    moved = [leaf.to(target) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return tree if all(new is old for new, old in zip(moved, leaves)) else unflatten(shape, iter(moved))

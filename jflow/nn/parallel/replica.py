@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,20 +13,25 @@ from typing import Any
 import numpy as np
 
 from jflow.core.tensor import Leaf, Tensor, wrap
-from jflow.distributed import all_gather_object
+from jflow.core.trees import flatten
 from jflow.engine import schedule, transfers, watchdog
-from jflow.engine.backward import passes
+from jflow.engine.backward import leading_to, listeners, passes
 from jflow.engine.binding import binder
+from jflow.engine.levels import stack
 from jflow.engine.scope import threads
 from jflow.engine.stages import Exchange
+from jflow.engine.tape import Node
 from jflow.engine.values import Spec, Value
 from jflow.nn.modules.module import Module
 from jflow.nn.utils.gradients import REPLICA, launch_apart
-from jflow.parallel import collectives
+from jflow.parallel import collectives, messages
 from jflow.parallel.buckets import buckets_for, fill
 from jflow.parallel.groups import ProcessGroup, world
 
 _orders = count()  # all ranks wrap their models in one order, but may reach them in any
+# The results of forward passes outside `no_sync`, until gradients are averaged. They are kept apart from the
+# replica, since a function that changes that at every call cannot be compiled.
+_results: weakref.WeakKeyDictionary[Replica, weakref.WeakSet[Node]] = weakref.WeakKeyDictionary()
 
 
 class Replica:
@@ -39,23 +45,24 @@ class Replica:
         self.varies = varies  # which parameters no rank uses may change from step to step
         self.order, self.is_alone = next(_orders), group.size() == 1
         self.is_syncing = True
-        # Since the last backward pass: `is_syncing` at the latest forward pass, and at any that trained.
-        self.was_syncing: bool | None = None
-        self.is_owing = False
+        self.is_owing = False  # a forward pass has trained since the buffers were sent
+        self.has_unseen_results = False  # the latest forward pass belongs in `_results`, but was compiled
         self.patterns: dict[Any, tuple[bool, ...]] = {}  # see `_used_anywhere`
 
     def attached(self) -> Replica:
         """From now on it hears of backward passes."""
         if not self.is_alone:
+            listeners[self.order] = self
             self._members()
         return self
 
     def settings(self) -> dict[str, Any]:
         """What makes another like it. With no group, that is the whole of whichever job loads it."""
         own = {name: vars(self)[name] for name in ("sends_buffers", "varies", "bucket_bytes")}
-        return own | {"group": None if self.group == world() else self.group}
+        is_whole = self.group.ranks == world().ranks and self.group.timeout is None
+        return own | {"group": None if is_whole else self.group}
 
-    def _members(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _members(self, *, takes_over: bool = True) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters that are trained, and the buffers to send. Either may be replaced at any time."""
         parameters: dict[Any, None] = {}
         buffers: dict[Any, None] = {}
@@ -74,7 +81,8 @@ class Replica:
         for parameter in parameters:
             if not hasattr(parameter, "_leaf"):  # it is frozen, but may thaw
                 parameter._leaf = Leaf(parameter)
-            if parameter._leaf.after.get(REPLICA) is not self:
+            holder = parameter._leaf.after.get(REPLICA)
+            if holder is not self and (takes_over or holder is None or holder.module() is None):
                 parameter._leaf.after[REPLICA] = self
         return [each for each in parameters if each._edge], [
             each for each in buffers if each._storage.spec.size
@@ -91,9 +99,8 @@ class Replica:
             f"{name}, a {'trained' if each.requires_grad else 'fixed'} {each._spec} on {each.device.type}"
             for name, each in (weights | others).items()
         ]
-        models: list[Any] = [None] * self.group.size()
-        all_gather_object(models, own, self.group)
-        first, *rest = models
+        messages.send_bytes(json.dumps(own).encode(), self.group.ranks, self.group)
+        first, *rest = (json.loads(messages.recv_bytes(rank, self.group)) for rank in self.group.ranks)
         for rank, theirs in zip(self.group.ranks[1:], rest):
             for expected, found in zip_longest(first, theirs, fillvalue="nothing more"):
                 if expected != found:
@@ -121,19 +128,37 @@ class Replica:
     def before_forward(self, training: bool) -> None:
         """A forward pass with gradients begins."""
         _, buffers = self._members()
-        if training and self.is_owing and buffers:  # no backward pass has sent what the last one changed
-            self._share([], buffers)
-        self.was_syncing = self.is_syncing
-        self.is_owing |= training and self.is_syncing
+        if training and self.is_syncing:
+            if self.is_owing and buffers:  # no backward pass has sent what the last one changed
+                self._share([], buffers)
+            self.is_owing = True
+        self.has_unseen_results = self.is_syncing and threads.scope.capture is not None
+
+    def after_forward(self, result: Any) -> None:
+        if self.is_syncing:
+            leaves: list[Any] = []
+            flatten(result, leaves)
+            edges = [leaf._history() for leaf in leaves if isinstance(leaf, Tensor)]
+            nodes = [edge[0] for edge in edges if edge and not edge[0].is_leaf]
+            _results.setdefault(self, weakref.WeakSet()).update(nodes)
+
+    def before_backward(self, roots: list[Node]) -> None:
+        """A backward pass begins. It may reach parameters that the wrapper has never been called with."""
+        if stack.levels:
+            return
+        self._members(takes_over=False)
+        results = None if self.is_syncing else set(_results.get(self, ()))
+        if results and not leading_to(results, roots).isdisjoint(roots):
+            passes.notes.add(self)
 
     def __call__(self, parameter: Tensor) -> None:
         """The hook on each parameter."""
         passes.at_end(self.order, self._after_backward)
 
     def _after_backward(self) -> None:
-        is_due = self.is_owing or (self.is_syncing if self.was_syncing is None else self.was_syncing)
-        self.was_syncing, self.is_owing = None, False
-        if is_due:
+        if self.is_syncing or self.has_unseen_results or self in passes.notes:
+            self.is_owing = self.has_unseen_results = False
+            _results.pop(self, None)
             self._share(*self._members())
 
     def _share(self, parameters: list[Tensor], buffers: list[Tensor]) -> None:
