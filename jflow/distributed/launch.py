@@ -70,7 +70,7 @@ def _run(options: argparse.Namespace) -> None:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, stop)
         for rank in job.ranks:
-            job.children[rank] = _start(options, job.variables(rank))
+            job.adopt(rank, _start(options, job.variables(rank)))
         job.wait()
 
 

@@ -6,19 +6,20 @@ It carries no tensor data. JAX's runtime has no public way to tell these things,
 from __future__ import annotations
 
 import contextlib
+import hmac
 import json
 import os
-import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from jflow.engine.ranks import LOOPBACK
+from jflow.engine.ranks import is_loopback
 
 News = dict[str, Any]
 T = TypeVar("T")
+_EVERYWHERE = "0.0.0.0"
 _LONGEST = 2**20  # bytes in a line
 _GREETING = 10.0  # seconds in which a caller must say who it is
 _SILENCE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000}
@@ -42,9 +43,18 @@ def persistently(connect: Callable[[], T], patience: float) -> T:
             time.sleep(0.05)
 
 
+def free_port(address: str) -> int:
+    with socket.create_server((address, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def _interface_for(host: str) -> str:
-    """The address to listen on, to be reached as `host`. A name may mean another address elsewhere."""
-    return LOOPBACK if host == "localhost" else host if re.fullmatch(r"[\d.]+", host) else "0.0.0.0"
+    """The address to listen on, to be reached as `host`.
+
+    A machine's own name often stands for loopback there, and for an address that it cannot know elsewhere.
+    """
+    address = socket.gethostbyname(host)
+    return _EVERYWHERE if is_loopback(address) and not is_loopback(host) else address
 
 
 class Line:
@@ -83,14 +93,14 @@ class Line:
 class Hub:
     """Passes news to the ranks that it is addressed `to`, or else to all, even those who connect later."""
 
-    def __init__(self, host: str, port: int, size: int) -> None:
+    def __init__(self, host: str, port: int, size: int, token: str) -> None:
         try:
             self._server = socket.create_server((_interface_for(host), port), backlog=1024)
         except OSError as error:
             raise RuntimeError(
                 f"cannot listen on {host}:{port}: {error.strerror}. Choose another MASTER_ADDR or MASTER_PORT"
             ) from None
-        self.port, self.size = self._server.getsockname()[1], size
+        (self._address, self.port), self.size, self._token = self._server.getsockname(), size, token
         self._lines: dict[Line, int | None] = {}  # a launcher has no rank
         self._history: list[News] = []
         self._lock = threading.Lock()
@@ -120,6 +130,9 @@ class Hub:
     def _admit(self, line: Line, hello: News) -> bool:
         """A process of another job is turned away, and this one goes on."""
         rank, size = hello.get("rank"), hello.get("size")
+        if not hmac.compare_digest(ascii(hello.pop("token", "")), ascii(self._token)):
+            line.tell(kind="failed", rank=rank, reason=f"the job at port {self.port} has another JFLOW_TOKEN")
+            return False
         with self._lock:
             if size != self.size or (rank is not None and rank in self._lines.values()):
                 reason = f"port {self.port} belongs to a job of {self.size} ranks that has no room for it"
@@ -128,6 +141,8 @@ class Hub:
             self._lines[line] = rank
             for news in self._history:
                 line.tell(**news)
+            if self._address == _EVERYWHERE and {*self._lines.values()}.issuperset(range(self.size)):
+                _hang_up(self._server)  # each launcher came before its ranks
         return True
 
     def _pass_on(self, news: News) -> None:

@@ -9,7 +9,6 @@ import gc
 import glob
 import io
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -19,7 +18,7 @@ from typing import Any, NoReturn
 import jax
 
 from jflow.engine import ranks, watchdog
-from jflow.engine.lifeline import Hub, Line, in_background, persistently
+from jflow.engine.lifeline import Hub, Line, free_port, in_background, persistently
 from jflow.engine.watchdog import Watchdog, named
 
 _LAST_CALL = 10.0  # seconds that an exiting rank waits for ranks that it has not heard of yet
@@ -41,7 +40,7 @@ def _connect(patience: float) -> Watchdog:
         with _connecting:
             if watchdog.watchdog is None:
                 if me.rank == 0 and not ranks.is_supervised():
-                    Hub(me.host, me.port, me.size)
+                    Hub(me.host, me.port, me.size, ranks.token())
                 watchdog.watchdog = Watchdog(me, Line.to(me.host, me.port))
             return watchdog.watchdog
 
@@ -100,9 +99,7 @@ def _own_address(dog: Watchdog) -> str:
 def _initialize(dog: Watchdog, address: str) -> None:
     me = dog.me
     if me.rank == 0:
-        with socket.create_server((address, 0)) as probe:
-            port = probe.getsockname()[1]
-        dog.tell("coordinator", address=f"{address}:{port}")
+        dog.tell("coordinator", address=f"{address}:{free_port(address)}")
     dog.until(lambda: dog.coordinator)
     try:
         jax.distributed.initialize(

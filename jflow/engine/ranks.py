@@ -11,6 +11,7 @@ from typing import NamedTuple
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
 LIFELINE = "JFLOW_LIFELINE"  # host:port, from a launcher of jflow's, which serves the lifeline itself
+TOKEN = "JFLOW_TOKEN"
 _OWNER = "JFLOW_RANK_OWNER"
 
 Variables = Mapping[str, str]
@@ -57,6 +58,11 @@ def for_successor() -> dict[str, str]:
 
 def is_supervised() -> bool:
     return LIFELINE in os.environ
+
+
+def token() -> str:
+    """The secret that the lifeline's hub asks of everyone in this job."""
+    return os.environ.get(TOKEN, "")
 
 
 def is_loopback(host: str) -> bool:

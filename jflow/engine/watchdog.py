@@ -63,7 +63,7 @@ class Watchdog:
         for duty in (self._listen, self._patrol, self._enforce_exit):
             in_background(duty)
         own, hub = line.connection.getsockname()[0], line.connection.getpeername()[0]
-        self.tell("hello", size=me.size, address=own, hub=hub)
+        self.tell("hello", size=me.size, address=own, hub=hub, token=ranks.token())
 
     def tell(self, kind: str, **news: Any) -> None:
         self.line.tell(kind=kind, rank=self.me.rank, **news)

@@ -7,7 +7,6 @@ import inspect
 import multiprocessing
 import os
 import pickle
-import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jflow.engine import devices, membership, ranks
+from jflow.engine.lifeline import free_port
 from jflow.parallel.supervisor import Child, Supervisor, detach_from_terminal
 
 
@@ -27,8 +27,7 @@ def spawn(fn: Callable[..., Any], nprocs: int = 1, args: Sequence[Any] = ()) -> 
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a positive integer, not {nprocs!r}")
     work, context = pickle.dumps((fn, tuple(args))), multiprocessing.get_context("spawn")
-    with socket.create_server((ranks.LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port(ranks.LOOPBACK)
     with tempfile.TemporaryDirectory() as folder, Supervisor(nprocs, 1, 0, ranks.LOOPBACK, port) as job:
         Path(folder, "work").write_bytes(work)
         for rank in job.ranks:
@@ -36,7 +35,7 @@ def spawn(fn: Callable[..., Any], nprocs: int = 1, args: Sequence[Any] = ()) -> 
             with _environment(job.variables(rank)):
                 process.start()
             assert process.pid is not None
-            job.children[rank] = Child(process.pid, partial(getattr, process, "exitcode"))
+            job.adopt(rank, Child(process.pid, partial(getattr, process, "exitcode")))
         job.wait()
         results = [Path(folder, str(rank)) for rank in job.ranks]
         return [pickle.loads(path.read_bytes()) if path.exists() else None for path in results]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +18,8 @@ from jflow.engine.lifeline import Hub, Line, News, in_background, persistently
 
 _PR_SET_PDEATHSIG = 1
 _POLL = 0.02  # seconds
+# It reads process groups, and kills them when its input ends, as that does however the supervisor dies.
+_REAPER = 'while read id; do set -- "$@" "-$id"; done; for group; do kill -s KILL -- "$group"; done'
 
 
 class Child(NamedTuple):
@@ -45,15 +49,32 @@ class Supervisor:
         self.per_node, self.nodes, self.node, self.master = per_node, nodes, node, (host, port)
         if nodes == 1:
             host, port = ranks.LOOPBACK, 0
-        self.hub = Hub(host, port, nodes * per_node) if node == 0 else None
+        self.token = secrets.token_hex(16) if nodes == 1 else ranks.token()  # launchers share only the user's
+        self.hub = Hub(host, port, nodes * per_node, self.token) if node == 0 else None
         self.lifeline = host, self.hub.port if self.hub else port
         self.line = persistently(lambda: Line.to(*self.lifeline), watchdog.timeout())
         self.ranks = range(node * per_node, (node + 1) * per_node)
-        self.line.tell(kind="hello", rank=None, size=nodes * per_node, ranks=list(self.ranks))
+        self.line.tell(
+            kind="hello", rank=None, size=nodes * per_node, ranks=list(self.ranks), token=self.token
+        )
         self.children: dict[int, Child] = {}
         self.exited: set[int] = set()
         self.failure: News | None = None
         self.stop_signal = signal.SIGTERM
+        self._reaper = subprocess.Popen(
+            _REAPER,
+            shell=True,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def adopt(self, rank: int, child: Child) -> None:
+        self.children[rank] = child
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(b"%d\n" % child.pid)
 
     def variables(self, rank: int) -> dict[str, str]:
         numbers = {
@@ -66,6 +87,7 @@ class Supervisor:
             "GROUP_RANK": self.node,
             "GROUP_WORLD_SIZE": self.nodes,
             ranks.LIFELINE: "{}:{}".format(*self.lifeline),
+            ranks.TOKEN: self.token,
         }
         if self.per_node > 1:
             numbers["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
@@ -125,6 +147,8 @@ class Supervisor:
             if error is not None:
                 self._fail(None, f"the launcher of {watchdog.named(self.ranks)} was stopped")
             self._signal(signal.SIGKILL)
+            with self._reaper:
+                self._reaper.kill()
             _await(self.children, watchdog.GRACE)
             self.line.close()
             if self.hub:

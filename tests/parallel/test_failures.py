@@ -88,14 +88,13 @@ def test_a_timeout_names_only_the_rank_that_is_missing(run_ranks):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_stopping_the_launcher_stops_the_ranks(run_ranks, tmp_path, number):
-    script = f"""
+    script = f"""{PRELUDE}
 import signal
 def save(*_):
     time.sleep(0.5)
     open("checkpoint", "w").close()
     sys.exit()
 {CONNECTED}
-open(f"pids{{rank}}", "w").write(str(os.getpid()))
 if rank == 0:
     signal.signal(signal.SIGTERM, save)
 flow.comm.barrier()

@@ -13,7 +13,7 @@ import pytest
 
 import jflow as flow
 from jflow.distributed import launch
-from jflow.engine import membership, ranks
+from jflow.engine import lifeline, membership, ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "send_recv.py"
 
@@ -190,6 +190,34 @@ def test_a_job_does_not_go_on_if_gloo_cannot_be_told_its_address():
         pass
 
 
+@pytest.mark.parametrize(
+    ("host", "address", "interface"),
+    [
+        ("node", "10.77.0.1", "10.77.0.1"),
+        ("localhost", "127.0.0.1", "127.0.0.1"),
+        ("node", "127.0.1.1", "0.0.0.0"),
+    ],
+)
+def test_the_hub_listens_where_its_name_leads(host, address, interface):
+    with mock.patch("socket.gethostbyname", return_value=address):
+        assert lifeline._interface_for(host) == interface
+
+
+def test_the_hub_admits_only_its_token_and_an_open_one_closes_once_all_have_come(monkeypatch):
+    monkeypatch.setattr(lifeline, "_EVERYWHERE", ranks.LOOPBACK)
+    hub, answers = lifeline.Hub(ranks.LOOPBACK, 0, 1, "secret"), []
+    for token in ({}, {"token": "güess"}, {"token": "secret"}):
+        line = lifeline.Line.to(ranks.LOOPBACK, hub.port)
+        line.connection.settimeout(20)
+        line.tell(kind="hello", rank=0, size=1, **token)
+        answers.append(next(iter(line)))
+        line.close()
+    assert all("another JFLOW_TOKEN" in answer["reason"] for answer in answers[:2])
+    assert answers[2] == {"kind": "hello", "rank": 0, "size": 1}
+    assert hub._server.fileno() == -1
+    hub.close()
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces, joined by a cable and to nothing else. Each gives a prefix for commands."""
@@ -219,6 +247,7 @@ flow.comm.all_reduce(flow.comm.recv(1 - flow.env.get_rank()))
 launcher = psutil.Process().parent()
 sockets = [each for process in (launcher, *launcher.children()) for each in process.net_connections()]
 listening = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"]
+assert len(os.environ["JFLOW_TOKEN"]) == 32
 assert len(listening) >= 4 and set(listening) == {"127.0.0.1"}, listening
 """
 
