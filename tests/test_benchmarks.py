@@ -217,7 +217,8 @@ CONVOLUTIONAL = (partial(workloads.train_compiled, model="small", classes=10), (
 def small_resnet(monkeypatch):
     small = partial(models.resnet, depths=(1, 1, 1, 1), bottleneck=True, width=8, num_classes=10)
     monkeypatch.setattr(models, "small", small, raising=False)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def checked_steps(workload, shape, lib, mode, device):
