@@ -120,6 +120,7 @@ def relieve(scope: Scope) -> None:
     scope.node_count = sum(call.size for _, call, _ in nodes)
     if scope.node_count >= scope.node_limit == NODE_LIMIT:
         scope.node_limit = chunk_size([call for _, call, _ in sorted(nodes)])
+    del nodes  # or every value in them would count as wanted, and be an output of the program
     if scope.node_count >= scope.node_limit:
         _run_scope(scope)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jflow as flow
-from jflow.engine import launches, schedule, scope
+from jflow.engine import cache, launches, schedule, scope
 
 F = flow.nn.functional
 
@@ -145,6 +145,17 @@ def test_a_long_loop_is_cut_into_chunks_of_one_program(monkeypatch, activity):
             activity.restart()
     assert activity.built == 0 and activity.runs > 100
     np.testing.assert_allclose(state.tolist(), expected, rtol=1e-5)
+
+
+def test_a_chunk_returns_only_what_is_still_wanted(monkeypatch):
+    monkeypatch.setattr(schedule, "NODE_LIMIT", 50)
+    monkeypatch.setattr(scope, "NODE_LIMIT", 50)
+    flow.synchronize()
+    state, start = flow.ones(7, device="cuda"), next(cache.clock)
+    for _ in range(60):
+        state = state.tanh()
+    variants = [variant for entry in cache.used_since(start) for variant in entry.variants]
+    assert max(len(variant.outputs) for variant in variants) == 1
 
 
 def test_inputs_that_only_pending_work_holds_are_bounded(monkeypatch, activity):
