@@ -122,13 +122,13 @@ def test_3000_changing_steps_compile_nothing_and_leave_nothing_behind(activity):
 def test_a_deep_models_steps_set_off_no_garbage_collection():
     model = flow.nn.Sequential(*(flow.nn.Linear(2, 2) for _ in range(60)))
     optimizer, x = flow.optim.SGD(model.parameters(), momentum=0.9), flow.ones(2)
-    for step in range(30):
+    for step in range(70):
         optimizer.zero_grad()
         model(x).sum().backward()
         optimizer.step()
         flow.synchronize()
-        if step == 2:
-            gc.collect()
+        if step == 39:
+            gc.collect(0)  # by now Python's free lists are full, and filling them counts as growth
             before = gc.get_stats()
     assert gc.get_stats() == before
 
