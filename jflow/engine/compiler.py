@@ -26,8 +26,6 @@ _CUDA_GRAPH = {
         "FUSION,CONVOLUTION,CUDNN,CUSTOM_CALL,CUBLAS,CUBLASLT,DYNAMIC_SLICE_FUSION"
     ),
     "xla_gpu_graph_min_graph_size": 1,
-    # Small kernels run side by side. "CONCURRENT" gains more at batch 1, but blocks the next launch.
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT_REGIONS",
 }
 _STEPS_WORTH_A_CUDA_GRAPH = 8
 _BYTES_WORTH_TUNING_MALLOC = 2**22
