@@ -195,7 +195,15 @@ def test_a_signal_handler_may_run_and_read_everything_anywhere_in_a_step():
     assert len(seen) == countdown - 1 > 100
 
 
-def test_ctrl_c_anywhere_in_a_step_leaves_it_done_or_not_begun(trainer):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with the signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_anywhere_in_a_step_leaves_it_done_or_not_begun(trainer, ctrl_c):
     trainer.step().item()
     moved = set()
     for countdown in range(1, 10_000, 7):
