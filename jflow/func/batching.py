@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache, wraps
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jflow.capture.invocation import Snapshots
 from jflow.core import functions, trees
 from jflow.core.dispatch import apply
 from jflow.core.factories import arange
@@ -183,6 +185,11 @@ class Exit(Node):
         return map(found.get, self.inlets)
 
 
+def _reachable(function: Callable[..., Any]) -> Iterator[Tensor]:
+    """The tensors that it closes over. They are looked for only if somebody asks."""
+    yield from Snapshots(function, "the function").of([]).survey.tensors
+
+
 def vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
@@ -229,7 +236,7 @@ def vmap(
                 changes = {}
                 for at, each in inputs.items():
                     others = [parts.get(i, x) for i, x in enumerate(leaves) if twins.get(i) != at]
-                    if change := each.taped_change([*others, *kwargs.values()]):
+                    if change := each.taped_change(chain(others, kwargs.values(), _reachable(func))):
                         changes[each.part] = change
                 samples = [*changes.values(), *shared.values(), *map(tracked, leaving)]
             gathered = (wrap(*each) for each in level.gather(samples))

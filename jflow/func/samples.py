@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,13 @@ class Input:
         self.family = self.sample._relatives()
         self.family.is_frozen = bool(self.edge) and is_leaf_or_its_view(part)
 
-    def taped_change(self, others: Sequence[Any]) -> Tracked | None:
-        """Its new value and history, if it has another. `others` are the rest of the arguments."""
+    def taped_change(self, others: Iterable[Any]) -> Tracked | None:
+        """Its new value and history, if it has another. `others` are what else the function can use."""
         if self.family.edge is self.edge:
             return None
         if any(isinstance(other, Tensor) and _overlap(self.part, other) for other in others):
             raise RuntimeError(
-                "vmap cannot differentiate an in-place change to an argument that overlaps another; "
+                "vmap cannot differentiate an in-place change to an argument that overlaps another tensor; "
                 "clone() one of them"
             )
         return self.window.value, self.family.edge

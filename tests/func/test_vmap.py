@@ -217,3 +217,10 @@ def test_a_write_is_seen_through_whatever_overlaps_it():
     with pytest.raises(RuntimeError, match="leaf"):
         vmap(lambda a: a.add_(1))(leaf)
     assert leaf.tolist() == [1, 1]
+
+
+def test_a_differentiated_write_to_a_tensor_that_is_closed_over_is_refused():
+    weight = flow.ones(3, requires_grad=True)
+    hidden = flow.ones(2, 3) * weight
+    with pytest.raises(RuntimeError, match="overlaps another"):
+        flow.func.vmap(lambda row: row.mul_(weight) + hidden.sum())(hidden)
