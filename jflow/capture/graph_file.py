@@ -130,16 +130,12 @@ def _check(name: str, header: dict[str, Any], model: dict[str, str], devices: se
     for path in {**header["model"], **model}:
         require("model", *(f"{path} is {each.get(path, 'missing')}" for each in (header["model"], model)))
     saved = header["devices"]
+    like = {device(other).type: other for other in reversed(saved)} if moved else {}  # the first of each type
     for own in sorted(devices):
-        twin = next((other for other in saved if moved and device(other).type == device(own).type), None)
-        require("device", own if own in saved or twin else ", ".join(saved), own)
+        require("device", own if own in saved or device(own).type in like else ", ".join(saved), own)
     for own in devices if moved else saved:
-        made, found = saved.get(own) or saved[_like(own, saved)], _hardware(own)
+        made, found = saved.get(own) or saved[like[device(own).type]], _hardware(own)
         if made != found and device(own).type == "cpu" and made["runtime"] == found["runtime"]:
             features = sorted(set(made["kind"].split()) ^ set(found["kind"].split()))
             require("device", f"a processor that differs in {', '.join(features)}", "this one")
         require("device", made, found)
-
-
-def _like(own: str, names: Iterable[str]) -> str:
-    return next(name for name in names if device(name).type == device(own).type)

@@ -27,18 +27,21 @@ def flatten(tree: Any, leaves: list[Any], whole: Container[int] = ()) -> Branch 
     cls = object if id(tree) in whole else type(tree)
     if cls is tuple or cls is list or (isinstance(tree, tuple) and hasattr(cls, "_make")):
         return Branch(cls, (), (), tuple([flatten(item, leaves, whole) for item in tree]))
-    is_record = hasattr(cls, "__dataclass_fields__")
-    if not is_record and cls not in (dict, OrderedDict, defaultdict):
+    if not hasattr(cls, "__dataclass_fields__") and cls not in (dict, OrderedDict, defaultdict):
         leaves.append(tree)
         return None
     items = dict(tree) if isinstance(tree, dict) else {}
-    names = (
-        [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)] if is_record else []
-    )
-    fields = {name: getattr(tree, name) for name in names} | getattr(tree, "__dict__", {})
+    fields = _attributes(tree)
     children = tuple([flatten(child, leaves, whole) for child in (*items.values(), *fields.values())])
     factory = getattr(tree, "default_factory", None)
     return Branch(cls, tuple(items), tuple(fields), children, factory, tuple(map(type, items)))
+
+
+def _attributes(tree: Any) -> dict[str, Any]:
+    """A dataclass's fields that are set, then whatever else the instance has."""
+    declared = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+    own = {field.name: getattr(tree, field.name) for field in declared if hasattr(tree, field.name)}
+    return own | getattr(tree, "__dict__", {})
 
 
 def unflatten(shape: Branch | None, leaves: Iterator[Any]) -> Any:
@@ -101,8 +104,7 @@ def parts(container: Any) -> dict[Any, Any]:
     """The items of a list, tuple or dict, and the attributes of a dataclass, by what reaches them."""
     if isinstance(container, list | tuple | dict):
         return dict(container.items() if isinstance(container, dict) else enumerate(container))
-    names = [field.name for field in dataclasses.fields(container) if hasattr(container, field.name)]
-    return {name: getattr(container, name) for name in names} | getattr(container, "__dict__", {})
+    return _attributes(container)
 
 
 def containers(tree: Any) -> Iterator[Any]:

@@ -22,6 +22,9 @@ class RandomState:
 
     def to_bytes(self) -> bytes:
         _note("reads a generator's state")
+        return self._packed()
+
+    def _packed(self) -> bytes:
         return struct.pack("<QQ", self.seed, self.draws)
 
     def load_bytes(self, state: bytes) -> None:
@@ -34,7 +37,7 @@ class RandomState:
 
     def _draw(self) -> tuple[int, int]:
         with lock:
-            state = struct.pack("<QQ", self.seed, self.draws)
+            state = self._packed()
             self.draws += 1
         return struct.unpack("<ii", hashlib.blake2s(state, digest_size=8).digest())
 
